@@ -1,0 +1,27 @@
+"""Measure and reduce the sampling-dependent bias of masked diffusion language models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dlmjax.errors import DlmjaxError as DlmjaxError
+    from dlmjax.sampling.sampler import Sampler as Sampler
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `dlmjax --help` does not wait for JAX.
+_MODULE_OF = {
+    "DlmjaxError": "errors",
+    "Sampler": "sampling.sampler",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'dlmjax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dlmjax.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from dlmjax.cli.main import main
+
+main()

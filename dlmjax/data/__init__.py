@@ -1,0 +1,1 @@
+"""Bias items: readers, splits and prompts."""

@@ -1,0 +1,16 @@
+"""The error that names a cause the user can fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DlmjaxError(ValueError):
+    """Bad input or an unusable state. The command line prints its message as one line."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> DlmjaxError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    return DlmjaxError(f"unknown {kind} {name!r}: {hint}")

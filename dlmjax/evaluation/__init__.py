@@ -1,0 +1,1 @@
+"""Sweeps over a grid of samplers, their stored results and their scores."""

@@ -1,0 +1,1 @@
+"""Sampler settings, remasking rules and schedules, and the engine that runs them."""

@@ -1,0 +1,1 @@
+"""Jobs composed from the rest of the package."""
