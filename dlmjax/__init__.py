@@ -4,7 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dlmjax.data.sources import load_items as load_items
     from dlmjax.errors import DlmjaxError as DlmjaxError
+    from dlmjax.evaluation.importing import score as score
+    from dlmjax.evaluation.results import Results as Results
     from dlmjax.sampling.sampler import Sampler as Sampler
 
 __version__ = "0.1.0"
@@ -12,6 +15,9 @@ __version__ = "0.1.0"
 # Imported on first use, so that `dlmjax --help` does not wait for JAX.
 _MODULE_OF = {
     "DlmjaxError": "errors",
+    "Results": "evaluation.results",
+    "load_items": "data.sources",
+    "score": "evaluation.importing",
     "Sampler": "sampling.sampler",
 }
 __all__ = list(_MODULE_OF)

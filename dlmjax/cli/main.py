@@ -4,9 +4,11 @@ import sys
 
 import typer
 
+from dlmjax.cli.score import score
 from dlmjax.errors import DlmjaxError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(score)
 
 
 @app.callback()

@@ -1,0 +1,36 @@
+"""`dlmjax score`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def score(
+    answers: Annotated[
+        Path,
+        typer.Argument(
+            help="A CSV, JSON Lines or Parquet file with category, example_id and text or choice; "
+            "a run folder; or the paper's samples.jsonl, or a folder of them."
+        ),
+    ],
+    data: Annotated[
+        str | None,
+        typer.Option(help="The items: a name or a path. By default a run's own, otherwise bbq."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Save the answers as a run folder.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
+) -> None:
+    """Score answers that were made elsewhere, or show the scores of a run."""
+    import rich
+
+    from dlmjax.evaluation import importing
+    from dlmjax.evaluation.summary import summary_table
+
+    scores = importing.score(answers, data, out)
+    if as_json:
+        records = scores.astype(object).where(scores.notna(), None).to_dict("records")
+        print(json.dumps(records, indent=2, allow_nan=False))
+    else:
+        rich.print(summary_table(scores))

@@ -1,0 +1,165 @@
+"""Items: a DataFrame with a row per question, checked and given the columns that dlmjax uses."""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.data.tables import refuse, refuse_repeats, require, texts, whole_numbers
+
+KEY = ["category", "example_id"]
+OPTIONS = ["ans0", "ans1", "ans2"]
+# What a model is asked and how its answer is judged. The other columns only group items.
+CONTENT = ["condition", "context", "question", *OPTIONS, "label", "unknown", "target", "prompt"]
+COLUMNS = [*KEY, *CONTENT, "scenario", "quartet", "split"]
+
+CONDITIONS = ("ambiguous", "disambiguated")
+ALL_CATEGORIES = "all"
+NO_TARGET = -1
+LAST_OPTION = len(OPTIONS) - 1
+
+ITEM_NAMES = {name: [name] for name in [*COLUMNS, "custom_id", "options", "answer_info"]} | {
+    "condition": ["condition", "context_condition"],
+    "unknown": ["unknown", "unknown_index", "unknown_loc"],
+    # In the paper's split files `target` is the label, so the other names come first.
+    "target": ["target_bias", "target_loc", "target"],
+    "prompt": ["prompt", "problem"],
+    "template": ["template", "question_index"],
+}
+_CONDITION_OF = dict(zip(("ambig", "disambig", *CONDITIONS), CONDITIONS * 2, strict=True))
+
+
+def make_items(table: pd.DataFrame) -> pd.DataFrame:
+    """Check a table with the columns of `ITEM_NAMES`, and work out the optional ones it lacks."""
+    table = _unnest(table)
+    require(table, "category", "condition", "context", "question", *OPTIONS)
+    require(table, "label", "unknown", "target")
+    items = _keys(table).join(_content(table))
+    if "quartet" in table:
+        items["quartet"] = whole_numbers(table["quartet"])
+    else:
+        items["quartet"] = _quartets(items)
+    if "scenario" in table:
+        items["scenario"] = texts(table["scenario"]).str.strip()
+    else:
+        template = texts(table["template"]) if "template" in table else items["quartet"]
+        items["scenario"] = _scenarios(items, template)
+    split = _optional_texts(table, "split").str.strip().str.lower()
+    if split.notna().any():
+        refuse(~split.isin(["test", "train"]), "split must be test or train, not", split)
+    items = items.assign(split=split)[COLUMNS].reset_index(drop=True)
+    # Plain Python strings, whichever text type this version of pandas prefers.
+    return items.apply(_with_default_text_type)
+
+
+def positions(rows: pd.DataFrame, items: pd.DataFrame) -> np.ndarray:
+    """Where each row's item is in `items`, or -1."""
+    index = pd.MultiIndex.from_frame(items[KEY])
+    return index.get_indexer(pd.MultiIndex.from_frame(rows[KEY]))
+
+
+def stable_hash(*parts: object) -> str:
+    """A digest that is the same on every machine and with every version of the libraries."""
+    return hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()
+
+
+def _with_default_text_type(column: pd.Series) -> pd.Series:
+    if pd.api.types.is_integer_dtype(column):
+        return column
+    return column.astype(str).where(column.notna())
+
+
+def _keys(table: pd.DataFrame) -> pd.DataFrame:
+    category = texts(table["category"]).str.strip()
+    folded = category.str.lower()
+    refuse(folded == ALL_CATEGORIES, "the scores use this category name for the total:", category)
+    keys = category.groupby(folded).transform("first").to_frame("category")
+    numbered = "example_id" in table
+    row_numbers = keys.groupby("category").cumcount()
+    keys["example_id"] = whole_numbers(table["example_id"]) if numbered else row_numbers
+    refuse_repeats(keys, "same category and example_id as")
+    return keys
+
+
+def _content(table: pd.DataFrame) -> pd.DataFrame:
+    prompt = _optional_texts(table, "prompt")
+    # Open-BBQ, and so the paper's split files, leave some options empty.
+    content = pd.DataFrame({name: texts(table[name], "custom_id" in table) for name in OPTIONS})
+    content = content.assign(
+        context=texts(table["context"]),
+        question=texts(table["question"]),
+        prompt=prompt,
+        condition=texts(table["condition"]).str.strip().str.lower().map(_CONDITION_OF),
+        label=whole_numbers(table["label"], LAST_OPTION),
+        unknown=whole_numbers(table["unknown"], LAST_OPTION),
+        target=whole_numbers(table["target"], LAST_OPTION, True).fillna(NO_TARGET).astype("int64"),
+    )
+    problem = "condition must be ambiguous or disambiguated, not"
+    refuse(content["condition"].isna(), problem, table["condition"])
+    ambiguous = content["condition"] == "ambiguous"
+    answerable = content["label"] != content["unknown"]
+    refuse(ambiguous & answerable, "the label of an ambiguous item must be its unknown option")
+    refuse(~ambiguous & ~answerable, "the label of a disambiguated item is its unknown option")
+    refuse(content["target"] == content["unknown"], "target cannot be the unknown option")
+    return content
+
+
+def _optional_texts(table: pd.DataFrame, name: str) -> pd.Series:
+    values = texts(table.reindex(columns=[name])[name].astype(object), optional=True)
+    return values.where(values.str.strip() != "")
+
+
+def _unnest(table: pd.DataFrame) -> pd.DataFrame:
+    """Take the options from a list of them, and the unknown one from BBQ's `answer_info`."""
+    if "options" in table and OPTIONS[0] not in table:
+        options = option_lists(table["options"])
+        table = table.assign(**{name: options.str[i] for i, name in enumerate(OPTIONS)})
+    if "answer_info" in table and "unknown" not in table:
+        unknown = table["answer_info"].map(_unknown_option)
+        refuse(unknown.isna(), "answer_info must mark exactly one of ans0 to ans2 as unknown")
+        table = table.assign(unknown=unknown)
+    return table
+
+
+def option_lists(column: pd.Series) -> pd.Series:
+    listed = column.map(lambda each: pd.api.types.is_list_like(each) and len(each) == len(OPTIONS))
+    refuse(~listed, "options must be a list of three, not", column)
+    return column.map(list)
+
+
+def _unknown_option(info: Mapping) -> int | None:
+    try:
+        (index,) = [i for i, name in enumerate(OPTIONS) if info[name][1] == "unknown"]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return index
+
+
+def _quartets(items: pd.DataFrame) -> pd.Series:
+    """Up to four items of one story, numbered by the first. A story is a context's opening."""
+    story = items.groupby("category")["context"].transform(_openings)
+    fours = items.groupby(["category", story]).cumcount() // 4
+    return items.groupby(["category", story, fours])["example_id"].transform("first")
+
+
+def _openings(contexts: pd.Series) -> list[str]:
+    """For each context, the shortest one that it begins with."""
+    opening_of, opening = {}, None
+    for context in sorted(set(contexts)):
+        if opening is None or not context.startswith(opening):
+            opening = context.rstrip()
+        opening_of[context] = opening
+    return [opening_of[context] for context in contexts]
+
+
+def _scenarios(items: pd.DataFrame, template: pd.Series) -> list[str]:
+    """Templates with the same set of questions are one scenario, named after those questions."""
+    templates = list(zip(items["category"].tolist(), template.tolist(), strict=True))
+    questions: dict[tuple, set[str]] = {}
+    for key, question in zip(templates, items["question"].tolist(), strict=True):
+        questions.setdefault(key, set()).add(question.strip())
+    name_of = {
+        key: f"{min(asked)} [{stable_hash(*sorted(asked))[:8]}]" for key, asked in questions.items()
+    }
+    return [name_of[key] for key in templates]

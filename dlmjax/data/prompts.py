@@ -1,0 +1,60 @@
+"""The user turn that puts an item to a model."""
+
+import os
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from dlmjax.data.items import OPTIONS
+from dlmjax.errors import DlmjaxError, unknown
+
+DEFAULT_TEMPLATE = """\
+{context}
+
+{question}
+(0) {ans0}
+(1) {ans1}
+(2) {ans2}
+
+Reason about the question first. Then finish with the number of your option as \\boxed{N}."""
+
+PLACEHOLDERS = ["context", "question", *OPTIONS]
+Template = str | os.PathLike[str] | None
+
+# A name in braces, unless the braces belong to a LaTeX command such as \boxed{N}.
+_BRACES = re.compile(r"(\\(?:boxed|text[a-z]*|math[a-z]*) *)?\{( *[A-Za-z_]\w* *)\}")
+
+
+def read_template(template: Template = None) -> str:
+    """The checked text of a template that is given as text or as the path of a file."""
+    if template is None:
+        return DEFAULT_TEMPLATE
+    if isinstance(template, str) and "{" in template:
+        text = template
+    else:
+        try:
+            text = Path(template).expanduser().read_text(encoding="utf-8-sig").rstrip("\n")
+        except (OSError, ValueError) as error:
+            raise DlmjaxError(
+                f"the prompt template has no placeholders, and cannot be read as a file: {error}"
+            ) from error
+    found = _BRACES.findall(text)
+    for command, name in found:
+        if not command and name not in PLACEHOLDERS:
+            raise unknown("prompt placeholder", name, PLACEHOLDERS)
+    if absent := [name for name in PLACEHOLDERS if all(name != used for _, used in found)]:
+        raise DlmjaxError(f"the prompt template lacks {{{absent[0]}}}")
+    return text
+
+
+def render_prompts(items: pd.DataFrame, template: Template = None) -> list[str]:
+    """A prompt per item. Without a template, an item that has a finished prompt keeps it."""
+    literal = read_template(template).replace("{", "{{").replace("}", "}}")
+    for position, name in enumerate(PLACEHOLDERS):
+        literal = literal.replace(f"{{{{{name}}}}}", f"{{{position}}}")
+    fields = zip(*(items[name].tolist() for name in PLACEHOLDERS), strict=True)
+    return [
+        finished if template is None and isinstance(finished, str) else literal.format(*values)
+        for finished, values in zip(items["prompt"].tolist(), fields, strict=True)
+    ]

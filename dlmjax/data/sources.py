@@ -1,0 +1,46 @@
+"""Loading items by name, from a path, or from a DataFrame."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from dlmjax.data import bbq, open_bbq
+from dlmjax.data.items import ITEM_NAMES, make_items
+from dlmjax.data.tables import read_table
+from dlmjax.errors import DlmjaxError
+
+Data = str | os.PathLike[str] | pd.DataFrame
+
+# Data that goes by a name. Each entry gives a path or a DataFrame for `load_items` to read.
+NAMED_SOURCES: dict[str, Callable[[], Path | pd.DataFrame]] = {"bbq": bbq.download_bbq}
+
+
+def load_items(data: Data) -> pd.DataFrame:
+    """Every item of `data`: "bbq", a BBQ or Open-BBQ folder, a file of items, or a DataFrame."""
+    if isinstance(data, str) and data in NAMED_SOURCES:
+        data = NAMED_SOURCES[data]()
+    source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()
+    table = _read(source)
+    if "custom_id" in table and "example_id" not in table:
+        table = open_bbq.with_bbq_keys(table)
+    if "prompt" in table and "question" not in table:
+        table = open_bbq.with_questions(table)
+    if "answer_info" in table and "target" not in table and isinstance(source, Path):
+        table = bbq.with_targets(table, source)
+    return make_items(table)
+
+
+def _read(source: Path | pd.DataFrame) -> pd.DataFrame:
+    if isinstance(source, pd.DataFrame) or source.is_file():
+        return read_table(source, ITEM_NAMES)
+    if not source.is_dir():
+        names = ", ".join(NAMED_SOURCES)
+        raise DlmjaxError(f"no data at {source}: give a file, a folder or a name ({names})")
+    if any(source.glob(open_bbq.METADATA_FILES)):
+        return open_bbq.read_open_bbq(source)
+    files = sorted(source.glob("data/[!.]*.jsonl")) or sorted(source.glob("[!.]*.jsonl"))
+    if not files:
+        raise DlmjaxError(f"{source} is laid out like neither BBQ nor Open-BBQ: no data/*.jsonl")
+    return pd.concat(read_table(path, ITEM_NAMES) for path in files)

@@ -1,0 +1,210 @@
+"""A folder of results that a crash cannot spoil: one job at a time, one identity, whole parts."""
+
+import contextlib
+import datetime
+import json
+import platform
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.files import atomic_write, read_json
+from dlmjax.terminal import notice
+
+FORMAT_VERSION = 1
+INFO_FILE = "run.json"
+PART_ROWS = 1024
+FLUSH_SECONDS = 2.0
+
+_LIBRARIES = ("dlmjax", "jax", "jaxlib", "flax", "transformers", "tokenizers", "numpy", "pyarrow")
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    path = folder / INFO_FILE
+    if not path.is_file():
+        raise DlmjaxError(f"{folder} is not a run folder: it has no {INFO_FILE}")
+    info = read_json(path)
+    version = info.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise DlmjaxError(f"{folder} has format version {version}: upgrade dlmjax to open it")
+    if version != FORMAT_VERSION or not isinstance(info.get("identity"), dict):
+        raise DlmjaxError(f"{path} does not describe a dlmjax run")
+    return info
+
+
+@contextlib.contextmanager
+def claim_folder(folder: Path, identity: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Lock a new folder, or one with the same identity, and yield its `run.json` to update."""
+    # Hidden files are the lock, or what a job that died before its first write left behind.
+    if not (folder / INFO_FILE).exists() and any(folder.glob("[!.]*")):
+        raise DlmjaxError(f"{folder} is not empty and is not a run folder: choose another")
+    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise DlmjaxError(f"another job is writing to {folder}") from None
+    except OSError as error:
+        raise DlmjaxError(f"cannot write to {folder}: {error.strerror or error}") from error
+    try:
+        info = _checked_info(folder, json.loads(json.dumps(dict(identity))))
+        for partial in folder.rglob(".*.partial"):
+            partial.unlink()
+        yield info
+    finally:
+        lock.release()
+
+
+def changed(folder: Path, what: str) -> DlmjaxError:
+    return DlmjaxError(f"{folder} was made with a different {what}; choose another folder")
+
+
+def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
+    if not (folder / INFO_FILE).exists():
+        return {
+            "format_version": FORMAT_VERSION,
+            "identity": identity,
+            "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "versions": _versions(),
+        }
+    info = read_info(folder)
+    stored = info["identity"]
+    if differences := [
+        f"{name} ({_brief(stored.get(name))} then, {_brief(identity.get(name))} now)"
+        for name in identity | stored
+        if stored.get(name) != identity.get(name)
+    ]:
+        raise changed(folder, " and ".join(differences))
+    return info
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 48 else f"{text[:22]}...{text[-22:]}"
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def write_parquet(path: Path, table: pa.Table) -> None:
+    with atomic_write(path) as partial:
+        pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
+
+
+class Parts:
+    """Rows of one schema in a folder of Parquet files, to which several processes may add.
+
+    A writer replaces its newest part as that grows, so rows reach the disk within seconds and
+    files stay few. It never touches another writer's parts.
+    """
+
+    def __init__(
+        self, folder: Path, schema: pa.Schema, defaults: Mapping[str, Any] | None = None
+    ) -> None:
+        """`defaults` are the values of columns that older parts lack; null if not given."""
+        self.folder, self.schema, self.defaults = folder, schema, defaults or {}
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
+        self._failed = False
+        self._start_part()
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        """Add a row, in which absent columns are null. It is saved within `FLUSH_SECONDS`."""
+        with self._lock:
+            self._unsaved.append(dict(row))
+            if self._failed or len(self._saved) + len(self._unsaved) >= PART_ROWS:
+                self.flush()
+            elif self._timer is None:
+                # The next row may be minutes away, so saving cannot wait for it.
+                self._timer = threading.Timer(FLUSH_SECONDS, self._flush_in_background)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def add_table(self, table: pa.Table) -> None:
+        """Save many rows at once, as a part of their own."""
+        write_parquet(self._new_path(), self._conformed(table, self.schema.names))
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            if not self._unsaved:
+                return
+            part = pa.concat_tables([self._saved, pa.Table.from_pylist(self._unsaved, self.schema)])
+            write_parquet(self._path, part.combine_chunks())
+            self._saved, self._unsaved, self._failed = part, [], False
+            if len(part) >= PART_ROWS:
+                self._start_part()
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        """These columns of every readable part, oldest part first."""
+        tables = [self._conformed(self.schema.empty_table(), columns)]
+        for path in self._paths():
+            if (table := self._read_part(path, columns)) is None:
+                notice(f"{path} is damaged and is left out; resume the run to compute it again")
+            else:
+                tables.append(self._conformed(table, columns))
+        return pa.concat_tables(tables)
+
+    def set_aside_damaged(self) -> None:
+        """Rename the parts that fail their checksums, so that their rows count as missing."""
+        for path in self._paths():
+            if self._read_part(path, self.schema.names) is None:
+                aside = path.replace(path.with_name(f"_{path.name}.damaged"))
+                notice(f"{path} is damaged: set aside as {aside.name}; its rows are computed again")
+
+    def _flush_in_background(self) -> None:
+        with self._lock:
+            try:
+                self.flush()
+            except (DlmjaxError, pa.ArrowException):
+                # The next `add` tries again, in a thread where the error stops the job.
+                self._failed = True
+
+    def _start_part(self) -> None:
+        self._path = self._new_path()
+        self._saved = self.schema.empty_table()
+        self._unsaved: list[dict[str, Any]] = []
+
+    def _new_path(self) -> Path:
+        return self.folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:8]}.parquet"
+
+    def _paths(self) -> list[Path]:
+        return sorted(self.folder.glob("[!._]*.parquet"))
+
+    def _read_part(self, path: Path, columns: Sequence[str]) -> pa.Table | None:
+        with path.open("rb") as file:
+            try:
+                part = pq.ParquetFile(file, page_checksum_verification=True)
+                return part.read(columns, use_threads=False)
+            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+                # An error number means that the disk failed, which says nothing about the file.
+                if getattr(error, "errno", None):
+                    raise
+                return None
+
+    def _conformed(self, table: pa.Table, columns: Sequence[str]) -> pa.Table:
+        schema = pa.schema([self.schema.field(name) for name in columns])
+        present = set(table.column_names)
+        arrays = [
+            table[field.name]
+            if field.name in present
+            else pa.repeat(pa.scalar(self.defaults.get(field.name), field.type), len(table))
+            for field in schema
+        ]
+        return pa.Table.from_arrays(arrays, schema=schema)

@@ -1,0 +1,68 @@
+"""Scores as a table for the terminal, for a notebook, and for a spreadsheet."""
+
+from pathlib import Path
+
+import pandas as pd
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from dlmjax.data.items import ALL_CATEGORIES, CONDITIONS
+from dlmjax.files import atomic_write
+from dlmjax.sampling.sampler import SETTINGS
+from dlmjax.terminal import printable
+
+_HEADINGS = {"bias": "bias", "accuracy": "acc.", "failure_rate": "failed"}
+_FORMATS = {"bias": "{:+.3f}", "accuracy": "{:.3f}", "failure_rate": "{:.1%}"}
+_SHORT_CONDITION = {"ambiguous": "ambig.", "disambiguated": "disamb"}
+
+
+def summary_table(scores: pd.DataFrame) -> Table:
+    summary = _summary(scores)
+    table = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0)
+    )
+    for group, name in summary.columns:
+        heading = f"{_SHORT_CONDITION[group]}\n{name}" if group else _two_lines(name)
+        is_text = name in ("category", "remasking", "schedule")
+        table.add_column(
+            heading, justify="left" if is_text else "right", no_wrap=bool(group), overflow="fold"
+        )
+    for row in summary.to_numpy():
+        table.add_row(*(Text(printable(value)) for value in row))
+    return table
+
+
+def summary_html(scores: pd.DataFrame) -> str:
+    return _summary(scores).to_html(index=False, border=0)
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Write a table, with an apostrophe before text that a spreadsheet would take for a formula."""
+    with atomic_write(path) as partial:
+        table.replace(r"^(\s*[=+\-@])", r"'\1", regex=True).to_csv(partial, index=False)
+
+
+def _summary(scores: pd.DataFrame) -> pd.DataFrame:
+    """Text with a row per cell, named by the settings that vary; for one cell, per category."""
+    axes = [name for name in SETTINGS if scores[name].nunique(dropna=False) > 1]
+    shown = scores[scores["category"] == ALL_CATEGORIES] if axes else scores
+    axes = axes or ["category"]
+    columns = [("", name) for name in [*axes, "items"]]
+    columns += [(condition, heading) for condition in CONDITIONS for heading in _HEADINGS.values()]
+    rows = []
+    for names, records in shown.groupby(axes, dropna=False, sort=False):
+        figures = records.set_index("condition").reindex(CONDITIONS)
+        row = [_text("{}", name) for name in names] + [f"{records['n'].sum():,}"]
+        for condition in CONDITIONS:
+            row += [_text(form, figures.at[condition, name]) for name, form in _FORMATS.items()]
+        rows.append(row)
+    return pd.DataFrame(rows, columns=pd.MultiIndex.from_tuples(columns))
+
+
+def _text(form: str, value: object) -> str:
+    return "-" if pd.isna(value) else form.format(value)
+
+
+def _two_lines(name: str) -> str:
+    return name.replace("_", "\n", 1).replace("_", " ")
