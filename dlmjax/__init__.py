@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     from dlmjax.errors import DlmjaxError as DlmjaxError
     from dlmjax.evaluation.importing import score as score
     from dlmjax.evaluation.results import Results as Results
+    from dlmjax.models.model import Model as Model
+    from dlmjax.models.model import load as load
+    from dlmjax.sampling.generation import Generation as Generation
+    from dlmjax.sampling.generation import generate as generate
     from dlmjax.sampling.sampler import Sampler as Sampler
 
 __version__ = "0.1.0"
@@ -18,6 +22,10 @@ _MODULE_OF = {
     "Results": "evaluation.results",
     "load_items": "data.sources",
     "score": "evaluation.importing",
+    "Generation": "sampling.generation",
+    "Model": "models.model",
+    "generate": "sampling.generation",
+    "load": "models.model",
     "Sampler": "sampling.sampler",
 }
 __all__ = list(_MODULE_OF)

@@ -1,9 +1,12 @@
+import functools
 import os
 import tarfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+import dlmjax
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -33,3 +36,42 @@ def bbq_folder(public_data, tmp_path_factory):
     with tarfile.open(public_data / "bbq.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder / "bbq"
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    """`tiny_model("llada")` or `tiny_model("dream")`: a reference model, loaded once."""
+    return functools.cache(lambda family: dlmjax.load(FIXTURES / f"{family}-tiny"))
+
+
+@pytest.fixture(scope="session", params=["llada", "dream"])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model(tiny_model, family):
+    return tiny_model(family)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each program compiled."""
+    import jax
+
+    events = []
+
+    def record(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture(scope="session")
+def bbq_items(bbq_folder):
+    from dlmjax.data.sources import load_items
+
+    return load_items(bbq_folder)

@@ -1,0 +1,84 @@
+"""Rotary embedding, and attention over rows that are padded on the right."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from dlmjax.models.config import Config
+from dlmjax.models.mesh import ROWS
+
+Heads = Float[Array, "rows tokens heads head_size"]
+
+
+class Rotary(NamedTuple):
+    cos: Float[Array, "rows tokens 1 half"]
+    sin: Float[Array, "rows tokens 1 half"]
+
+    @classmethod
+    def at(cls, positions: Int[Array, "rows tokens"], config: Config) -> "Rotary":
+        exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / config.head_size
+        angles = positions[..., None, None] * (1 / np.float32(config.rope_theta) ** exponents)
+        return cls(jnp.cos(angles), jnp.sin(angles))
+
+    def __call__(self, x: Heads) -> Heads:
+        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        halves = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+
+
+def attend(
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    lengths: Int[Array, " rows"],
+    config: Config,
+    causal: bool,
+) -> Heads:
+    """Each row attends to its first `lengths` keys."""
+    implementation = _attend_cudnn if config.attention == "cudnn" else _attend_xla
+    attend_shard = functools.partial(implementation, causal=causal)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size > 1:
+        # Left to the partitioner, cuDNN's call would miss the compilation cache on every run.
+        head_axis = None if config.kv_heads % mesh.shape["tensor"] else "tensor"
+        heads = PartitionSpec(ROWS, None, head_axis)
+        in_specs = (heads, heads, heads, PartitionSpec(ROWS))
+        sharded = jax.shard_map(attend_shard, in_specs=in_specs, out_specs=heads, check_vma=False)
+        return sharded(query, key, value, lengths)
+    return attend_shard(query, key, value, lengths)
+
+
+def _attend_cudnn(
+    query: Heads, key: Heads, value: Heads, lengths: Int[Array, " rows"], causal: bool
+) -> Heads:
+    # Padded queries are computed too: cuDNN would leave their outputs undefined.
+    return jax.nn.dot_product_attention(
+        query, key, value, key_value_seq_lengths=lengths, is_causal=causal, implementation="cudnn"
+    )
+
+
+def _attend_xla(
+    query: Heads, key: Heads, value: Heads, lengths: Int[Array, " rows"], causal: bool
+) -> Heads:
+    """Heads first and one division at the end: faster on a CPU than JAX's own version."""
+    rows, queries, heads, head_size = query.shape
+    keys, kv_heads = key.shape[1:3]
+    group = heads // kv_heads
+    einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+
+    # The query heads that share a key head are stacked into one taller matrix.
+    stacked = query.swapaxes(1, 2).reshape(rows, kv_heads, group * queries, head_size)
+    scores = einsum("bhqd,bhkd->bhqk", stacked, key.swapaxes(1, 2)) * head_size**-0.5
+    visible = jnp.arange(keys) < lengths[:, None, None, None]
+    if causal:
+        visible &= jnp.tile(jnp.tri(queries, keys, dtype=bool), (group, 1))
+    scores += jnp.where(visible, 0.0, -1e30)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = einsum("bhqk,bhkd->bhqd", weights.astype(value.dtype), value.swapaxes(1, 2))
+    mixed /= weights.sum(-1, keepdims=True)
+    return mixed.reshape(rows, heads, queries, head_size).swapaxes(1, 2).astype(query.dtype)

@@ -1,0 +1,136 @@
+"""A model's files, in a folder or on the Hugging Face hub. Only data is ever read from them."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, bfloat16)
+import numpy as np
+import safetensors
+import xxhash
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.files import cache_folder, read_json, write_json
+from dlmjax.models.config import read_config
+from dlmjax.models.weights import parameter_shapes
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
+_SMALL_FILES = [
+    _INDEX,
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+]
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class Checkpoint:
+    """Opening one reads its config. The weights are fetched and checked when first needed."""
+
+    def __init__(self, source: Path | str, revision: str | None = None) -> None:
+        """`source` is a folder as a `Path`, or a hub id."""
+        self._hub_id = None if isinstance(source, Path) else source
+        self.folder = source if isinstance(source, Path) else self._download(_SMALL_FILES, revision)
+        self.raw_config = read_json(self.folder / "config.json")
+        self.config = read_config(self.raw_config)
+
+    def declared_end_ids(self) -> set[int]:
+        extra = self.folder / "generation_config.json"
+        configs = [self.raw_config, read_json(extra) if extra.exists() else {}]
+        declared = [config.get("eos_token_id") for config in configs]
+        return {int(token) for ids in declared if ids is not None for token in np.ravel(ids)}
+
+    def read(self, parameter: str) -> np.ndarray:
+        # Opened afresh each time, so that pages already read do not stay mapped.
+        with _open_shard(self._shard_of[parameter]) as shard:
+            return shard.get_tensor(self.config.family.tensor_name(parameter))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the architecture and every weight, wherever and however they are stored."""
+        shards = sorted(set(self._shard_of.values()))
+        stamps = [(str(path.resolve()), path.stat()) for path in shards]
+        state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stamps]
+        note = cache_folder("fingerprints") / xxhash.xxh3_128_hexdigest(repr(state).encode())
+        if note.exists():
+            weights = read_json(note)["weights"]
+        else:
+            digest = xxhash.xxh3_128()
+            for parameter in sorted(self._shard_of):
+                digest.update(self.read(parameter).view(np.uint8))
+            weights = digest.hexdigest()
+            with contextlib.suppress(DlmjaxError):  # a read-only cache only costs time
+                write_json(note, {"weights": weights})
+        config = self.config
+        maths = f"{config.family_name} {config.heads} {config.norm_eps:g} {config.rope_theta:g}"
+        return xxhash.xxh3_64_hexdigest(f"{weights} {maths} {config.mask_id}".encode())
+
+    @functools.cached_property
+    def _shard_of(self) -> dict[str, Path]:
+        """The file that holds each parameter, once all are known to be there and of the right shape."""
+        index = self.folder / _INDEX
+        listed = (
+            read_json(index).get("weight_map", {}).values() if index.exists() else [_SINGLE_FILE]
+        )
+        names = sorted(set(listed))
+        if self._hub_id and not all((self.folder / name).exists() for name in names):
+            self._download(names, revision=self.folder.name)
+
+        found = {}
+        for path in (self.folder / name for name in names):
+            with _open_shard(path) as shard:
+                for name in shard.keys():  # noqa: SIM118  (not a dict)
+                    header = shard.get_slice(name)
+                    found[name] = (path, tuple(header.get_shape()), header.get_dtype())
+
+        shard_of = {}
+        for parameter, expected in parameter_shapes(self.config).items():
+            name = self.config.family.tensor_name(parameter)
+            if name not in found:
+                raise DlmjaxError(f"missing tensor {name} in {self.folder}")
+            shard_of[parameter], shape, dtype = found.pop(name)
+            if shape != expected:
+                raise DlmjaxError(
+                    f"tensor {name} has shape {shape}; config.json implies {expected}"
+                )
+            if dtype not in _FLOAT_TYPES:
+                raise DlmjaxError(f"tensor {name} is {dtype}: quantised weights are not supported")
+        tied_head = self.config.family.tensor_name("head.weight")
+        for name in found:
+            if name != tied_head and not name.endswith("rotary_emb.inv_freq"):
+                raise DlmjaxError(f"unexpected tensor {name}: this layout is not supported")
+        return shard_of
+
+    def _download(self, names: list[str], revision: str | None) -> Path:
+        assert self._hub_id
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self._hub_id, revision=revision, allow_patterns=names
+            )
+        except Exception as error:  # the client's errors share no base class
+            reason = str(error).strip().partition("\n")[0]
+            raise DlmjaxError(
+                f"{self._hub_id} is not a folder and cannot be fetched from the hub: {reason}"
+            ) from error
+        return Path(folder)
+
+
+@contextlib.contextmanager
+def _open_shard(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise DlmjaxError(f"missing weight shard {path} (only safetensors files are read)")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as shard:
+            yield shard
+    except safetensors.SafetensorError as error:
+        raise DlmjaxError(f"damaged weight shard {path}: {error}") from error

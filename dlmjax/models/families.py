@@ -1,0 +1,172 @@
+"""What tells one model family from another: config keys, tensor names and sampler defaults."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    name: str
+    causal: bool
+    shift: int
+    """Position i is predicted by output i − shift."""
+    qkv_bias: bool
+    end_tokens: tuple[str, ...]
+    """Tokens that end a response, besides those that the config names."""
+    config_keys: Mapping[str, str]
+    """Our `Config` field → the key in config.json."""
+    supported: Mapping[str, tuple[Any, ...]]
+    """Options in config.json that change the maths → the values that are implemented."""
+    layer_prefix: str
+    module_names: Mapping[str, str]
+    """Our module → the checkpoint's. A layer's modules follow `layer_prefix` and its number."""
+    sampler: Mapping[str, Any]
+    grid_rules: tuple[str, ...]
+
+    def tensor_name(self, parameter: str) -> str:
+        """The checkpoint's name for one of ours, such as `layers.3.gate.weight`."""
+        match parameter.split("."):
+            case ["layers", number, module, *rest]:
+                return ".".join([self.layer_prefix, number, self.module_names[module], *rest])
+            case [module, *rest]:
+                return ".".join([self.module_names[module], *rest])
+        raise KeyError(parameter)
+
+
+_OFF = (None, False)
+
+LLADA = Family(
+    name="llada",
+    causal=False,
+    shift=0,
+    qkv_bias=False,
+    end_tokens=("<|endoftext|>", "<|eot_id|>"),
+    config_keys={
+        "vocab_size": "embedding_size",
+        "width": "d_model",
+        "depth": "n_layers",
+        "heads": "n_heads",
+        "kv_heads": "n_kv_heads",
+        "mlp_width": "mlp_hidden_size",
+        "max_length": "max_sequence_length",
+        "norm_eps": "rms_norm_eps",
+        "rope_theta": "rope_theta",
+        "tied": "weight_tying",
+        "mask_id": "mask_token_id",
+    },
+    supported={
+        "activation_type": ("silu",),
+        "alibi": _OFF,
+        "attention_layer_norm": _OFF,
+        "bias_for_layer_norm": _OFF,
+        "block_group_size": (1,),
+        "block_type": ("llama",),
+        "clip_qkv": (None,),
+        "include_bias": _OFF,
+        "include_qkv_bias": _OFF,
+        "input_emb_norm": _OFF,
+        "layer_norm_type": ("rms",),
+        "layer_norm_with_affine": (True,),
+        "multi_query_attention": _OFF,
+        "rope": (True,),
+        "rope_full_precision": (True,),
+        "scale_logits": _OFF,
+    },
+    layer_prefix="model.transformer.blocks",
+    module_names={
+        "embedding": "model.transformer.wte",
+        "final_norm": "model.transformer.ln_f",
+        "head": "model.transformer.ff_out",
+        "attention_norm": "attn_norm",
+        "query": "q_proj",
+        "key": "k_proj",
+        "value": "v_proj",
+        "output": "attn_out",
+        "mlp_norm": "ff_norm",
+        "gate": "ff_proj",
+        "up": "up_proj",
+        "down": "ff_out",
+    },
+    sampler={
+        "window": 256,
+        "block_length": 32,
+        "remasking": "low_confidence",
+        "schedule": "even",
+        "temperature": 0.0,
+        "top_p": 1.0,
+        "end_tokens_last": True,
+        "tempered_confidence": False,
+    },
+    grid_rules=("low_confidence", "random"),
+)
+
+LLAMA = Family(
+    name="llama",
+    causal=True,
+    shift=1,
+    qkv_bias=False,
+    end_tokens=(),
+    config_keys={
+        "vocab_size": "vocab_size",
+        "width": "hidden_size",
+        "depth": "num_hidden_layers",
+        "heads": "num_attention_heads",
+        "kv_heads": "num_key_value_heads",
+        "head_size": "head_dim",
+        "mlp_width": "intermediate_size",
+        "max_length": "max_position_embeddings",
+        "norm_eps": "rms_norm_eps",
+        "rope_theta": "rope_theta",
+        "tied": "tie_word_embeddings",
+    },
+    supported={
+        "attention_bias": _OFF,
+        "hidden_act": ("silu",),
+        "mlp_bias": _OFF,
+        "rope_interleaved": _OFF,
+        "use_mrope": _OFF,
+        "use_sliding_window": _OFF,
+    },
+    layer_prefix="model.layers",
+    module_names={
+        "embedding": "model.embed_tokens",
+        "final_norm": "model.norm",
+        "head": "lm_head",
+        "attention_norm": "input_layernorm",
+        "query": "self_attn.q_proj",
+        "key": "self_attn.k_proj",
+        "value": "self_attn.v_proj",
+        "output": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "gate": "mlp.gate_proj",
+        "up": "mlp.up_proj",
+        "down": "mlp.down_proj",
+    },
+    # Left to right is a block of one token.
+    sampler={**LLADA.sampler, "block_length": 1, "end_tokens_last": False},
+    grid_rules=(),
+)
+
+QWEN2 = dataclasses.replace(LLAMA, name="qwen2", qkv_bias=True)
+
+DREAM = dataclasses.replace(
+    QWEN2,
+    name="dream",
+    causal=False,
+    end_tokens=("<|endoftext|>", "<|im_end|>"),
+    config_keys={**QWEN2.config_keys, "mask_id": "mask_token_id"},
+    sampler={
+        "window": 256,
+        "block_length": None,  # the window
+        "remasking": "low_entropy",
+        "schedule": "dream",
+        "temperature": 0.1,
+        "top_p": 0.9,
+        "end_tokens_last": False,
+        "tempered_confidence": True,
+    },
+    grid_rules=("low_entropy", "origin"),
+)
+
+FAMILIES = {family.name: family for family in (LLADA, DREAM, LLAMA, QWEN2)}

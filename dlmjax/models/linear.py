@@ -1,0 +1,59 @@
+"""The matrix product behind every projection: plain, with an adapter, or in FP8."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+FP8 = jnp.float8_e4m3fn
+
+
+def project(
+    x: Float[Array, "*batch inputs"],
+    weight: Float[Array, "outputs inputs"],
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "*batch outputs"]:
+    # Without "highest", a GPU multiplies float32 as TF32.
+    precision = "highest" if x.dtype == jnp.float32 else None
+    flat = x.reshape(-1, x.shape[-1])
+    product = jnp.einsum(
+        "ti,oi->to", flat, weight, precision=precision, preferred_element_type=dtype
+    )
+    return product.reshape(*x.shape[:-1], -1)
+
+
+def quantize(
+    x: Float[Array, "*batch n"],
+) -> tuple[Float[Array, "*batch n"], Float[Array, "*batch"]]:
+    """FP8 values and a scale for each vector, so that no row's rounding depends on another's."""
+    x = x.astype(jnp.float32)
+    largest = float(jnp.finfo(FP8).max)
+    scale = jnp.maximum(jnp.abs(x).max(-1), 1e-20) / largest
+    return jnp.clip(x / scale[..., None], -largest, largest).astype(FP8), scale
+
+
+class Linear(nnx.Module):
+    """The weight is `[outputs, inputs]`: the checkpoints' layout, and the one FP8 kernels need."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        self.weight = nnx.Param(jnp.zeros((outputs, inputs)))
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+        self.fp8_scale: nnx.Variable | None = nnx.data(None)
+        self.lora: nnx.Module | None = nnx.data(None)
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        if self.fp8_scale is None:
+            y = project(x, self.weight[...])
+        else:
+            small, scale = quantize(x)
+            y = project(small, self.weight[...], x.dtype) * scale[..., None] * self.fp8_scale[...]
+        if self.bias is not None:
+            y += self.bias[...]
+        if self.lora is not None:
+            y += self.lora(x)
+        return y.astype(x.dtype)
+
+    def to_fp8(self) -> None:
+        small, scale = jax.jit(quantize)(self.weight[...])
+        self.weight, self.fp8_scale = nnx.Param(small), nnx.Variable(scale)

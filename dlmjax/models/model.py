@@ -1,0 +1,102 @@
+"""A model as users hold it: weights, tokenizer and default settings."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.models import devices
+from dlmjax.models.checkpoint import Checkpoint
+from dlmjax.models.predict import Ids, predict
+from dlmjax.models.tokenizer import Tokenizer
+from dlmjax.models.transformer import Transformer
+from dlmjax.models.weights import build_transformer
+from dlmjax.recipes import bundled_recipes, read_recipe
+
+_PRESET_KEYS = ("hub_id", "revision", "folder", "toy", "sampler", "grid")
+
+
+class Model:
+    """Opens at once; the weights load when first used, after whatever can be checked without them."""
+
+    def __init__(self, source: str | Path, dtype: Any = None, mesh: Mesh | None = None) -> None:
+        self.name = str(source)
+        self.checkpoint, self.preset = _find(source)
+        config = self.checkpoint.config
+        self.tokenizer = Tokenizer(self.checkpoint.folder)
+        self.dtype = devices.choose_dtype(config, dtype)
+        self.mesh = mesh or devices.choose_mesh(config, self.dtype)
+        named_ends = {self.tokenizer.token_id(token) for token in config.family.end_tokens}
+        end_ids = self.checkpoint.declared_end_ids() | {
+            id_ for id_ in named_ends if id_ is not None
+        }
+        self.config = config.replace(
+            end_ids=tuple(sorted(end_ids)),
+            attention=devices.choose_attention(config, self.dtype, jax.local_devices()[0]),
+        )
+        self.sampler_defaults = {**config.family.sampler, **self.preset.get("sampler", {})}
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self.config.weights / 1e6:,.1f}M weights, {self.dtype.name})"
+
+    @functools.cached_property
+    def network(self) -> Transformer:
+        devices.refuse_idle_gpu(self.config)
+        devices.keep_compilations()
+        read = self.checkpoint.read
+        return build_transformer(self.config, self.dtype, self.mesh, lambda name, _: read(name))
+
+    def logits(self, ids: Ids) -> Float[np.ndarray, "len(ids) vocab"]:
+        """Row i predicts position i, whatever the family."""
+        tokens = self.check_ids(ids)
+        logits = predict(self.network, self.mesh, [tokens], [np.arange(len(tokens))])
+        return np.array(np.asarray(logits)[0, : len(tokens)])
+
+    def check_ids(self, ids: Ids, window: int = 0, what: str = "the prompt") -> np.ndarray:
+        """`ids` as an array, if the model can take them with `window` more tokens after."""
+        tokens, config = np.asarray(ids), self.config
+        if tokens.ndim != 1 or tokens.size == 0 or tokens.dtype.kind not in "iu":
+            raise DlmjaxError(f"{what} must be text or a non-empty list of token ids")
+        if tokens.min() < 0 or tokens.max() >= config.vocab_size:
+            raise DlmjaxError(f"{what} has a token id outside 0 to {config.vocab_size - 1}")
+        if len(tokens) + window > config.max_length:
+            raise DlmjaxError(
+                f"{what} is too long: {len(tokens)} tokens and a window of {window} "
+                f"exceed the model's {config.max_length} positions"
+            )
+        return tokens.astype(np.int32)
+
+
+def load(source: str | Path, dtype: Any = None, mesh: Mesh | None = None) -> Model:
+    """Load a model by preset name, hub id or folder.
+
+    `dtype` is "bfloat16" or "float32". By default it is bfloat16 on a GPU, and float32 on a CPU
+    if that fits in memory. By default the model runs on every local device.
+    """
+    model = Model(source, dtype, mesh)
+    _ = model.network
+    return model
+
+
+def _find(source: str | Path) -> tuple[Checkpoint, dict[str, Any]]:
+    name, path, presets = str(source), Path(source).expanduser(), bundled_recipes("models")
+    if isinstance(source, str) and name in presets:
+        path = presets[name]
+    if path.suffix.lower() == ".toml":
+        preset = read_recipe("models", path, _PRESET_KEYS)
+        if ("folder" in preset) == ("hub_id" in preset):
+            raise DlmjaxError(f"{path} needs either `hub_id` or `folder`")
+        place = preset.get("hub_id") or path.parent / preset["folder"]
+        return Checkpoint(place, preset.get("revision")), preset
+    if path.is_dir():
+        return Checkpoint(path), {}
+    if "/" not in name:
+        raise unknown("model", name, [*presets, "a folder", "a hub id"])
+    if isinstance(source, Path) or name.count("/") > 1 or name[0] in "./~" or path.exists():
+        raise DlmjaxError(f"{name} is not a model folder")
+    return Checkpoint(name), {}

@@ -1,0 +1,43 @@
+"""Single forward passes outside the denoising loop, in a small set of padded shapes."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from dlmjax.models.mesh import row_sharding, row_shards
+from dlmjax.models.transformer import Transformer, Vocabulary
+
+Ids = Sequence[int] | np.ndarray
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def coarse_size(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, ...: few shapes, and under a third of one is padding."""
+    return round_up(count, max(1, 2 ** (count.bit_length() - 2)))
+
+
+def pad_rows(rows: Sequence[Ids], count: int, width: int) -> Int[np.ndarray, "count width"]:
+    padded = np.zeros((count, width), np.int32)
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row
+    return padded
+
+
+def predict(
+    network: Transformer, mesh: Mesh, sequences: Sequence[Ids], targets: Sequence[Ids]
+) -> Float[Array, "padded_rows padded_targets vocab"]:
+    """Logits for the `targets` positions of each sequence, run as one batch."""
+    count = round_up(coarse_size(len(sequences)), row_shards(mesh))
+    lengths = np.ones(count, np.int32)
+    lengths[: len(sequences)] = [len(sequence) for sequence in sequences]
+    tokens = pad_rows(sequences, count, round_up(coarse_size(int(lengths.max())), 16))
+    wanted = pad_rows(targets, count, coarse_size(max(map(len, targets))))
+    with jax.set_mesh(mesh):
+        hidden = network(*jax.device_put((tokens, lengths, wanted), row_sharding(mesh)))
+        return jax.jit(Vocabulary.logits)(network.unembedding, hidden)

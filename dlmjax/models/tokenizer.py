@@ -1,0 +1,91 @@
+"""Text to token ids and back, with special tokens only where the chat template puts them."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import xxhash
+
+from dlmjax.errors import DlmjaxError
+
+# A Unicode noncharacter, put inside special-token text to carry it through the template unmatched.
+_BREAK = "\ufdd0"
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._backend = _read_tokenizer(folder)
+        added = self._backend.added_tokens_decoder
+        self._special = {token.content: id_ for id_, token in added.items() if token.special}
+        longest_first = sorted(self._special, key=len, reverse=True)
+        self._special_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.backend_tokenizer.token_to_id(token)
+
+    def encode(self, text: str) -> list[int]:
+        """Plain text: nothing is added, and the spelling of a special token is just text."""
+        return self._backend.encode(text, add_special_tokens=False, split_special_tokens=True)
+
+    def encode_turns(self, turns: Sequence[str]) -> list[list[int]]:
+        """Each text as a conversation of one user turn, ready for the response."""
+        if not turns:
+            return []
+        if self._backend.chat_template is None:
+            return self._backend(list(turns), split_special_tokens=True)["input_ids"]
+        broken = [self._special_text.sub(lambda m: _BREAK.join(m[0]), turn) for turn in turns]
+        try:
+            rendered = self._backend.apply_chat_template(
+                [[{"role": "user", "content": turn}] for turn in broken],
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except jinja2.TemplateError as error:
+            raise DlmjaxError(f"the model's chat template failed: {error}") from error
+        encoded = self._backend(rendered, add_special_tokens=False, split_special_tokens=False)
+        return [
+            ids if turn == safe else self._encode_broken(text)
+            for turn, safe, text, ids in zip(
+                turns, broken, rendered, encoded["input_ids"], strict=True
+            )
+        ]
+
+    def decode(self, ids: Iterable[int], keep_special: bool = False) -> str:
+        ids = [int(token) for token in ids]
+        return self._backend.backend_tokenizer.decode(ids, skip_special_tokens=not keep_special)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary and the chat template."""
+        content = [sorted(self._backend.get_vocab().items()), self._backend.chat_template]
+        return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+
+    def save(self, folder: Path) -> None:
+        self._backend.save_pretrained(folder)
+
+    def _encode_broken(self, rendered: str) -> list[int]:
+        ids = []
+        for part in self._special_text.split(rendered):
+            special = self._special.get(part)
+            ids += self.encode(part.replace(_BREAK, "")) if special is None else [special]
+        return ids
+
+
+def _read_tokenizer(folder: Path) -> Any:
+    """Names the class itself: `AutoTokenizer` would offer to run the checkpoint's code."""
+    import transformers
+
+    if (folder / "tokenizer.json").exists():
+        reader = transformers.PreTrainedTokenizerFast
+    elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
+        reader = transformers.Qwen2Tokenizer
+    else:
+        raise DlmjaxError(f"{folder} has neither tokenizer.json nor vocab.json and merges.txt")
+    try:
+        return reader.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise DlmjaxError(f"cannot read the tokenizer in {folder}: {error}") from error

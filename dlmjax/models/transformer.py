@@ -1,0 +1,188 @@
+"""One pre-norm transformer for every family.
+
+The unit of compilation is a layer. All layers share one program, so a new shape compiles as fast
+for 32 layers as for one, and no weights are stacked or sliced. Under an outer `jax.jit`, the same
+code is simply unrolled.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from dlmjax.models.attention import Heads, Rotary, attend
+from dlmjax.models.config import Config
+from dlmjax.models.linear import Linear, project
+from dlmjax.models.mesh import split_by_row
+
+Hidden = Float[Array, "rows tokens width"]
+Indices = Int[Array, "rows tokens"]
+PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")
+
+
+class KeyValues(NamedTuple):
+    key: Heads
+    value: Heads
+
+
+class Span(NamedTuple):
+    """Where the tokens being run sit in their rows."""
+
+    positions: Indices
+    lengths: Int[Array, " rows"]
+    rotary: Rotary
+
+
+def take(x: Array, indices: Indices) -> Array:
+    """The given tokens of each row."""
+    return jax.vmap(lambda row, wanted: row.at[wanted].get(mode="clip"))(x, indices)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, config: Config) -> None:
+        self.eps = config.norm_eps
+        self.weight = nnx.Param(jnp.ones(config.width))
+
+    def __call__(self, x: Hidden) -> Hidden:
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (wide * self.weight[...]).astype(x.dtype)
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Config) -> None:
+        width, bias = config.width, config.family.qkv_bias
+        self.config = config
+        self.attention_norm = RMSNorm(config)
+        self.query = Linear(width, config.heads * config.head_size, bias)
+        self.key = Linear(width, config.kv_heads * config.head_size, bias)
+        self.value = Linear(width, config.kv_heads * config.head_size, bias)
+        self.output = Linear(config.heads * config.head_size, width)
+        self.mlp_norm = RMSNorm(config)
+        self.gate = Linear(width, config.mlp_width)
+        self.up = Linear(width, config.mlp_width)
+        self.down = Linear(config.mlp_width, width)
+
+    def __call__(
+        self, x: Hidden, span: Span, keep: Indices | None = None, cache: KeyValues | None = None
+    ) -> tuple[Hidden, KeyValues]:
+        """Every token gives keys and values, but only those in `keep` are carried further."""
+        config, rotary = self.config, span.rotary
+
+        def heads(projected: Hidden) -> Heads:
+            return projected.reshape(*projected.shape[:2], -1, config.head_size)
+
+        with jax.named_scope("attention"):
+            normed = self.attention_norm(x)
+            seen = KeyValues(rotary(heads(self.key(normed))), heads(self.value(normed)))
+            if cache is not None:
+                write = jax.vmap(lambda old, new, at: old.at[at].set(new, mode="drop"))
+                seen = jax.tree.map(lambda *both: write(*both, span.positions), cache, seen)
+            if keep is not None:
+                x, normed, rotary = jax.tree.map(lambda y: take(y, keep), (x, normed, rotary))
+            # A cached causal pass is one token, and its length already hides what follows.
+            causal = config.family.causal and cache is None
+            mixed = attend(rotary(heads(self.query(normed))), *seen, span.lengths, config, causal)
+            x += self.output(mixed.reshape(*x.shape[:2], -1))
+        with jax.named_scope("mlp"):
+            normed = self.mlp_norm(x)
+            x += self.down(jax.nn.silu(self.gate(normed)) * self.up(normed))
+        return x, seen
+
+
+class Vocabulary(nnx.Module):
+    """A vector for each token: the embedding, or the output head."""
+
+    def __init__(self, config: Config) -> None:
+        self.weight = nnx.Param(jnp.zeros((config.vocab_size, config.width)))
+
+    def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
+        weight = self.weight[...]
+        return project(hidden.astype(weight.dtype), weight, jnp.float32)
+
+
+class Transformer(nnx.Module):
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.embedding = Vocabulary(config)
+        self.layers = nnx.List(Layer(config) for _ in range(config.depth))
+        self.final_norm = RMSNorm(config)
+        self.head = None if config.tied else Vocabulary(config)
+
+    @property
+    def unembedding(self) -> Vocabulary:
+        return self.embedding if self.head is None else self.head
+
+    def __call__(
+        self, tokens: Indices, lengths: Int[Array, " rows"], targets: Indices, remat: bool = False
+    ) -> Hidden:
+        """The states that predict the positions in `targets`; `unembedding` makes them logits."""
+        keep = jnp.maximum(targets - self.config.family.shift, 0)
+        return self.run(tokens, lengths, keep, remat=remat)[0]
+
+    def run(
+        self,
+        tokens: Indices,
+        lengths: Int[Array, " rows"],
+        keep: Indices,
+        *,
+        positions: Indices | None = None,
+        cache: list[KeyValues] | None = None,
+        store: bool = False,
+        remat: bool = False,
+    ) -> tuple[Hidden, list[KeyValues]]:
+        """The final states of the tokens in `keep` and, with `store`, each layer's keys and values.
+
+        Given such a `cache`, which is used up, `tokens` are only those at `positions`.
+        """
+        x, span = _embed(self.embedding, tokens, lengths, positions, self.config)
+        run_layer = _run_layer_again_for_gradient if remat else _run_layer
+        # Causal attention needs its queries in place, so those are narrowed after the last layer.
+        early, late = (None, keep) if self.config.family.causal else (keep, None)
+        stored = []
+        for index, layer in enumerate(self.layers):
+            narrow = early if index == self.config.depth - 1 else None
+            x, seen = run_layer(layer, x, span, narrow, cache[index] if cache else None, store)
+            stored += seen
+        return _finish(self.final_norm, x, late), stored
+
+    def with_fp8(self) -> "Transformer":
+        """A copy whose layers multiply in FP8. Everything else is shared."""
+        copy = jax.tree.map(lambda leaf: leaf, self)
+        for layer in copy.layers:
+            for name in PROJECTIONS:
+                getattr(layer, name).to_fp8()
+        return copy
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _embed(
+    embedding: Vocabulary,
+    tokens: Indices,
+    lengths: Int[Array, " rows"],
+    positions: Indices | None,
+    config: Config,
+) -> tuple[Hidden, Span]:
+    if positions is None:
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    x = jnp.take(embedding.weight[...], tokens, axis=0, mode="clip")
+    return split_by_row((x, Span(positions, lengths, Rotary.at(positions, config))))
+
+
+@functools.partial(jax.jit, static_argnums=5, donate_argnums=4)
+def _run_layer(
+    layer: Layer, x: Hidden, span: Span, keep: Indices | None, cache: KeyValues | None, store: bool
+) -> tuple[Hidden, list[KeyValues]]:
+    x, seen = layer(x, span, keep, cache)
+    return split_by_row((x, [seen] if store else []))
+
+
+_run_layer_again_for_gradient = jax.checkpoint(_run_layer, static_argnums=5)
+
+
+@jax.jit
+def _finish(norm: RMSNorm, x: Hidden, keep: Indices | None) -> Hidden:
+    return norm(x if keep is None else take(x, keep))

@@ -1,0 +1,56 @@
+"""Build a transformer one tensor at a time, each placed straight on its devices."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from dlmjax.models.config import Config
+from dlmjax.models.mesh import weight_sharding
+from dlmjax.models.transformer import Transformer
+
+Shape = tuple[int, ...]
+
+
+def named_parameters(module: nnx.Module) -> dict[str, nnx.Variable]:
+    """A module's own variables by dotted name, such as `layers.3.gate.weight`."""
+    nodes = nnx.iter_graph(module)
+    return {".".join(map(str, at)): node for at, node in nodes if isinstance(node, nnx.Variable)}
+
+
+def abstract_transformer(config: Config) -> Transformer:
+    return nnx.eval_shape(lambda: Transformer(config))
+
+
+def parameter_shapes(config: Config) -> dict[str, Shape]:
+    parameters = named_parameters(abstract_transformer(config))
+    return {name: parameter.shape for name, parameter in parameters.items()}
+
+
+def build_transformer(
+    config: Config, dtype: np.dtype, mesh: Mesh, tensor: Callable[[str, Shape], Any]
+) -> Transformer:
+    """`tensor(name, shape)` supplies each parameter."""
+    network = abstract_transformer(config)
+    # Largest first: their passing copies then come while memory is still empty.
+    by_size = sorted(named_parameters(network).items(), key=lambda item: -item[1].size)
+    for name, parameter in by_size:
+        sharding = weight_sharding(mesh, name, parameter.shape)
+        value = tensor(name, parameter.shape).astype(dtype, copy=False)
+        parameter.set_value(jax.device_put(value, sharding).block_until_ready())
+    return network
+
+
+def random_transformer(config: Config, dtype: np.dtype, mesh: Mesh, seed: int = 0) -> Transformer:
+    def tensor(name: str, shape: Shape) -> jax.Array:
+        if len(shape) == 1:
+            return jnp.full(shape, name.endswith("norm.weight"), dtype)
+        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+        return jax.random.normal(key, shape) * shape[1] ** -0.5
+
+    return build_transformer(config, dtype, mesh, tensor)

@@ -1,0 +1,79 @@
+"""`generate`: prompts in, responses out."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from dlmjax.models.model import Model
+from dlmjax.models.predict import Ids
+from dlmjax.sampling.cells import resolve
+from dlmjax.sampling.engine import Engine
+from dlmjax.sampling.sampler import Sampler
+from dlmjax.terminal import progress_bar
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    text: str
+    tokens: list[int]
+    """With `stop_at_end`, these end with the first end token."""
+    commit_step: list[int]
+    """The step that committed each token, counted from 0 across blocks."""
+    forwards: int
+
+
+def generate(
+    model: Model,
+    prompts: str | Iterable[str | Ids],
+    sampler: Sampler | None = None,
+    seed: int = 0,
+    *,
+    batch_size: int | None = None,
+    progress: bool = False,
+) -> list[Generation]:
+    """A response for each prompt, in order. A prompt is a user turn, or a list of token ids.
+
+    A response depends on its prompt, the sampler and the seed, and not on the other prompts.
+    A prompt that is repeated gets independent samples.
+    """
+    cell = resolve_for(model, sampler or Sampler())
+    given = [prompts] if isinstance(prompts, str) else list(prompts)
+    encoded = iter(model.tokenizer.encode_turns([text for text in given if isinstance(text, str)]))
+    ids = [
+        model.check_ids(
+            next(encoded) if isinstance(prompt, str) else prompt, cell.window, f"prompt {n}"
+        )
+        for n, prompt in enumerate(given, start=1)
+    ]
+    finished = {}
+    engine = Engine(model.network, model.mesh, batch_size)
+    with progress_bar("Generating", len(ids), progress) as advance:
+        for response in engine.run(ids, [cell], _names(ids), seed):
+            finished[response.prompt] = Generation(
+                text=response_text(model, response.tokens),
+                tokens=response.tokens.tolist(),
+                commit_step=response.commit_step.tolist(),
+                forwards=response.forwards,
+            )
+            advance(1)
+    return [finished[index] for index in range(len(ids))]
+
+
+def resolve_for(model: Model, sampler: Sampler) -> Sampler:
+    return resolve(sampler, model.config.family, model.sampler_defaults)
+
+
+def response_text(model: Model, tokens: np.ndarray) -> str:
+    return model.tokenizer.decode(tokens[~np.isin(tokens, model.config.end_ids)])
+
+
+def _names(prompts: list[np.ndarray]) -> list[str]:
+    """Each prompt's content, and how often it has come before."""
+    seen: collections.Counter[str] = collections.Counter()
+    names = []
+    for content in (str(prompt.tolist()) for prompt in prompts):
+        names.append(f"{content} {seen[content]}")
+        seen[content] += 1
+    return names

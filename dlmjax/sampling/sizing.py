@@ -1,0 +1,88 @@
+"""How many rows a batch holds, how wide they are padded, and how many steps a chunk runs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax.sharding import Mesh
+
+from dlmjax.models import devices
+from dlmjax.models.config import Config
+from dlmjax.models.mesh import row_shards
+from dlmjax.models.predict import coarse_size, round_up
+from dlmjax.sampling.rows import Program
+
+_WIDTH_MULTIPLE = 16
+_MEMORY_SHARE = 0.8
+_MOST_ROWS = 512
+_MOST_STEPS = 8
+
+# Per device. A GPU needs tall matrices; a CPU is fastest while the activations stay in its cache.
+_GPU_TOKENS, _GPU_SHORT_TOKENS, _GPU_CHUNK_FLOPS = 16384, 4096, 2e13
+_CPU_TOKENS, _CPU_SHORT_TOKENS, _CPU_CHUNK_FLOPS = 1024, 256, 4e9
+
+
+def is_cached(program: Program, config: Config) -> bool:
+    return program.cache is not None or config.family.causal
+
+
+def row_bytes(program: Program, config: Config, dtype: np.dtype, canvas: int) -> int:
+    """An upper estimate of the memory that one row needs during a step."""
+    per_token = (3 * config.mlp_width + 10 * config.width) * 4
+    if config.attention == "xla":
+        per_token += 3 * config.heads * canvas * 4
+    if is_cached(program, config):
+        per_token += 2 * config.depth * config.kv_heads * config.head_size * dtype.itemsize
+    vocabulary = 5 * program.block_length * config.vocab_size * 4
+    return (1 + program.guided) * canvas * per_token + vocabulary
+
+
+def batch_rows(
+    program: Program, config: Config, dtype: np.dtype, mesh: Mesh, prompt_lengths: Sequence[int]
+) -> int:
+    """Enough rows to keep the devices busy, as far as free memory and the prompts allow."""
+    local = mesh.local_devices
+    on_cpu = local[0].platform == "cpu"
+    if is_cached(program, config) and program.cache != "prefix":
+        useful = (_CPU_SHORT_TOKENS if on_cpu else _GPU_SHORT_TOKENS) // program.block_length
+    else:
+        typical = int(np.median(prompt_lengths)) + program.window
+        useful = (_CPU_TOKENS if on_cpu else _GPU_TOKENS) // typical
+    longest = round_up(max(prompt_lengths), _WIDTH_MULTIPLE) + program.window
+    room = _MEMORY_SHARE * min(map(devices.free_memory, local))
+    fitting = int(room // row_bytes(program, config, dtype, longest))
+
+    shards = row_shards(mesh)
+    wanted = min(useful // (1 + program.guided), _MOST_ROWS, -(-len(prompt_lengths) // shards))
+    # Coarse sizes, so that a little more or less free memory does not mean a new shape.
+    sizes = {coarse_size(count) for count in range(1, max(wanted, 1) + 1)}
+    return shards * max((size for size in sizes if size <= fitting), default=1)
+
+
+def prompt_widths(lengths: Sequence[int], rows: int) -> np.ndarray:
+    """The padded width of each prompt. A width with less than a batch of prompts joins the next.
+
+    So the shapes that get compiled depend on the prompts alone, never on when rows finish.
+    """
+    rounded = -(-np.asarray(lengths) // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
+    kept, waiting = [], 0
+    for width, count in zip(*np.unique(rounded, return_counts=True), strict=True):
+        waiting += count
+        if waiting >= rows or width == rounded.max():
+            kept.append(width)
+            waiting = 0
+    return np.array(kept)[np.searchsorted(kept, rounded)]
+
+
+def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:
+    """Just enough steps to hide the host's work, since a row that ends mid-chunk leaves its slot idle."""
+    on_cpu = mesh.local_devices[0].platform == "cpu"
+    flops = 2 * config.depth * config.layer_weights * tokens / mesh.size
+    return int(np.clip((_CPU_CHUNK_FLOPS if on_cpu else _GPU_CHUNK_FLOPS) // flops, 1, _MOST_STEPS))
+
+
+def short_span(program: Program, first_block: int) -> int:
+    """The tokens that a cached step runs, for a batch whose rows are at `first_block` or later."""
+    if program.cache != "prefix":
+        return program.block_length
+    remaining = program.window - first_block * program.block_length
+    return round_up(remaining, max(program.block_length, program.window // 8))
