@@ -77,7 +77,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _shard_of(self) -> dict[str, Path]:
-        """The file that holds each parameter, once all are known to be there and of the right shape."""
+        """The file that holds each parameter, once all are found and of the right shape."""
         index = self.folder / _INDEX
         listed = (
             read_json(index).get("weight_map", {}).values() if index.exists() else [_SINGLE_FILE]

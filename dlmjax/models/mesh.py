@@ -47,7 +47,7 @@ def weight_sharding(mesh: Mesh, parameter: str, shape: tuple[int, ...]) -> Named
 
 
 def split_by_row(arrays: Any) -> Any:
-    """Inside `jit`, keep arrays split by row over the current mesh, so that weights move to them."""
+    """Inside `jit`, keep arrays split by row over the current mesh, so weights move to them."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return arrays
     return jax.lax.with_sharding_constraint(arrays, PartitionSpec(ROWS))

@@ -22,7 +22,7 @@ _PRESET_KEYS = ("hub_id", "revision", "folder", "toy", "sampler", "grid")
 
 
 class Model:
-    """Opens at once; the weights load when first used, after whatever can be checked without them."""
+    """Opens at once. The weights load when first used, so bad input can be refused before."""
 
     def __init__(self, source: str | Path, dtype: Any = None, mesh: Mesh | None = None) -> None:
         self.name = str(source)

@@ -18,7 +18,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def coarse_size(count: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, ...: few shapes, and under a third of one is padding."""
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, ...: few shapes, each under a third padding."""
     return round_up(count, max(1, 2 ** (count.bit_length() - 2)))
 
 

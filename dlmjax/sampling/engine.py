@@ -87,7 +87,7 @@ class Engine:
             groups.setdefault(group, {}).setdefault(cell, []).append(index)
 
         for (program, _), twins in groups.items():
-            needed = np.flatnonzero(wanted[:, sum(twins.values(), [])].any(axis=1))
+            needed = np.flatnonzero(wanted[:, np.concatenate(list(twins.values()))].any(axis=1))
             if not needed.size:
                 continue
             network = self._fp8_network if program.fp8 else self.network

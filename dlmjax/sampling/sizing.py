@@ -74,7 +74,7 @@ def prompt_widths(lengths: Sequence[int], rows: int) -> np.ndarray:
 
 
 def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:
-    """Just enough steps to hide the host's work, since a row that ends mid-chunk leaves its slot idle."""
+    """Just enough steps to hide the host's work: a row that ends mid-chunk idles its slot."""
     on_cpu = mesh.local_devices[0].platform == "cpu"
     flops = 2 * config.depth * config.layer_weights * tokens / mesh.size
     return int(np.clip((_CPU_CHUNK_FLOPS if on_cpu else _GPU_CHUNK_FLOPS) // flops, 1, _MOST_STEPS))

@@ -1,0 +1,64 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from dlmjax.sampling.sampler import SETTINGS
+
+_MANY_HOSTS = "Many hosts (known under srun and mpirun)"
+
+ModelName = Annotated[str, typer.Option(help="A preset such as llada-8b, a hub id or a folder.")]
+Dtype = Annotated[
+    str | None,
+    typer.Option(help="bfloat16 or float32. By default float32 only on a CPU where it fits."),
+]
+Seed = Annotated[int | None, typer.Option(help="Seed of every random draw.", show_default="0")]
+BatchSize = Annotated[
+    int | None, typer.Option(help="Rows in a batch.", show_default="chosen from free memory")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Coordinator = Annotated[
+    str | None, typer.Option(help="Process 0's host:port.", rich_help_panel=_MANY_HOSTS)
+]
+Processes = Annotated[
+    int | None, typer.Option(help="How many processes there are.", rich_help_panel=_MANY_HOSTS)
+]
+ProcessId = Annotated[
+    int | None, typer.Option(help="This process's number, from 0.", rich_help_panel=_MANY_HOSTS)
+]
+
+
+def sampler_flags(title: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each sampler field. Those given reach it as text in `settings`."""
+
+    def add_flags(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_settings(**arguments: Any) -> None:
+            flags = {name: arguments.pop(name) for name in SETTINGS}
+            given = {name: text for name, text in flags.items() if text is not None}
+            command(**arguments, settings=given)
+
+        parameters = dict(inspect.signature(command).parameters)
+        del parameters["settings"]
+        for name, field in SETTINGS.items():
+            kind, choices = field.metadata["kind"], field.metadata["choices"]
+            shown = {bool: "true|false", int: "N", float: "X", str: "|".join(choices) or "NAME"}
+            option = typer.Option(
+                help=field.metadata["about"], metavar=shown[kind], rich_help_panel=title
+            )
+            parameters[name] = inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=Annotated[str | None, option],
+            )
+        # Typer reads both of these.
+        with_settings.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+        with_settings.__annotations__ = {name: p.annotation for name, p in parameters.items()}
+        return with_settings
+
+    return add_flags

@@ -1,0 +1,97 @@
+"""Several processes as one job, started by Slurm, MPI or flags."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+
+import jax
+from jax._src.distributed import global_state
+
+from dlmjax.errors import DlmjaxError
+
+# What each launcher calls the number of processes, this one's rank, and its rank on its host.
+# Slurm's step variables are set by `srun` alone, so a plain command in a batch script stays alone.
+_LAUNCHERS = [
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
+    ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
+]
+_WEEK_MS = 7 * 24 * 3600 * 1000
+_meetings = itertools.count()
+
+
+def connect(
+    coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
+) -> None:
+    """Join the job's other processes, if there are any. Call it before loading a model.
+
+    `coordinator` is the `host:port` of process 0. Under `srun` or `mpirun` the rest is known.
+    """
+    if jax.distributed.is_initialized():
+        return
+    devices: list[int] | None = []  # to JAX, all that are visible
+    for count, rank, local_rank in _LAUNCHERS:
+        if processes is None and int(os.environ.get(count, 1)) > 1:
+            processes, process_id = int(os.environ[count]), int(os.environ[rank])
+            devices = [int(os.environ.get(local_rank, 0))] if _shares_gpus() else []
+    if processes in (None, 1) and (coordinator is None or processes == 1):
+        return
+    if processes is None or process_id is None or not 0 <= process_id < processes:
+        raise DlmjaxError("give --processes N and a --process-id from 0 to N − 1")
+    if coordinator and not coordinator.rpartition(":")[2].isdigit():
+        raise DlmjaxError(f"--coordinator must be host:port, not {coordinator!r}")
+    on_loopback = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]"))
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else devices,
+            # JAX would listen on every interface.
+            coordinator_bind_address=coordinator if on_loopback else None,
+            shutdown_timeout_seconds=60,
+        )
+    except ValueError as error:
+        raise DlmjaxError(f"{error} Give process 0's address as --coordinator host:port") from error
+
+
+def _shares_gpus() -> bool:
+    """Whether other processes on this host can see this one's GPUs."""
+    env = os.environ
+    on_host = int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE") or env.get("MPI_LOCALNRANKS") or 0)
+    on_host = on_host or -(
+        -int(env.get("SLURM_STEP_NUM_TASKS", 1)) // int(env.get("SLURM_STEP_NUM_NODES", 1))
+    )
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    return on_host > 1 and (visible is None or visible.count(",") + 1 >= on_host)
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def exchange(message: str) -> list[str]:
+    """Every process's message, once all have sent one.
+
+    It goes through the coordinator, since a collective would time out while a slow host works.
+    """
+    client = global_state.client
+    if client is None:
+        return [message]
+    meeting = f"dlmjax/{next(_meetings)}"
+    client.key_value_set(f"{meeting}/{jax.process_index()}", message)
+    others = range(jax.process_count())
+    return [client.blocking_key_value_get(f"{meeting}/{other}", _WEEK_MS) for other in others]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Leave the block when all processes do. If it refuses in one, it refuses in all."""
+    try:
+        yield
+    except DlmjaxError as error:
+        exchange(str(error))
+        raise
+    for refusal in filter(None, exchange("")):
+        raise DlmjaxError(refusal)
