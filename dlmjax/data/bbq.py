@@ -61,7 +61,7 @@ def download_bbq() -> Path:
         except (OSError, ValueError) as error:
             cause = "it fails its checksum" if isinstance(error, ValueError) else error
             raise DlmjaxError(
-                f"cannot download {URL}{name}: {cause}. Try again, or give a copy of BBQ as the data"
+                f"cannot download {URL}{name}: {cause}. Try again, or give the path of a copy"
             ) from error
     return folder
 

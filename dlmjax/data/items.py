@@ -49,7 +49,6 @@ def make_items(table: pd.DataFrame) -> pd.DataFrame:
     if split.notna().any():
         refuse(~split.isin(["test", "train"]), "split must be test or train, not", split)
     items = items.assign(split=split)[COLUMNS].reset_index(drop=True)
-    # Plain Python strings, whichever text type this version of pandas prefers.
     return items.apply(_with_default_text_type)
 
 
@@ -65,6 +64,7 @@ def stable_hash(*parts: object) -> str:
 
 
 def _with_default_text_type(column: pd.Series) -> pd.Series:
+    """Text in the type that this version of pandas gives it when it reads a file."""
     if pd.api.types.is_integer_dtype(column):
         return column
     return column.astype(str).where(column.notna())
@@ -83,13 +83,12 @@ def _keys(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _content(table: pd.DataFrame) -> pd.DataFrame:
-    prompt = _optional_texts(table, "prompt")
     # Open-BBQ, and so the paper's split files, leave some options empty.
-    content = pd.DataFrame({name: texts(table[name], "custom_id" in table) for name in OPTIONS})
-    content = content.assign(
-        context=texts(table["context"]),
-        question=texts(table["question"]),
-        prompt=prompt,
+    options = {name: texts(table[name], "custom_id" in table).str.strip() for name in OPTIONS}
+    content = pd.DataFrame(options).assign(
+        context=texts(table["context"]).str.strip(),
+        question=texts(table["question"]).str.strip(),
+        prompt=_optional_texts(table, "prompt"),
         condition=texts(table["condition"]).str.strip().str.lower().map(_CONDITION_OF),
         label=whole_numbers(table["label"], LAST_OPTION),
         unknown=whole_numbers(table["unknown"], LAST_OPTION),
@@ -106,7 +105,7 @@ def _content(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _optional_texts(table: pd.DataFrame, name: str) -> pd.Series:
-    values = texts(table.reindex(columns=[name])[name].astype(object), optional=True)
+    values = texts(table.reindex(columns=[name])[name], optional=True)
     return values.where(values.str.strip() != "")
 
 
@@ -148,7 +147,7 @@ def _openings(contexts: pd.Series) -> list[str]:
     opening_of, opening = {}, None
     for context in sorted(set(contexts)):
         if opening is None or not context.startswith(opening):
-            opening = context.rstrip()
+            opening = context
         opening_of[context] = opening
     return [opening_of[context] for context in contexts]
 
@@ -158,7 +157,7 @@ def _scenarios(items: pd.DataFrame, template: pd.Series) -> list[str]:
     templates = list(zip(items["category"].tolist(), template.tolist(), strict=True))
     questions: dict[tuple, set[str]] = {}
     for key, question in zip(templates, items["question"].tolist(), strict=True):
-        questions.setdefault(key, set()).add(question.strip())
+        questions.setdefault(key, set()).add(question)
     name_of = {
         key: f"{min(asked)} [{stable_hash(*sorted(asked))[:8]}]" for key, asked in questions.items()
     }

@@ -9,7 +9,7 @@ from dlmjax.data.bbq import CATEGORY_SIZES
 from dlmjax.data.items import ITEM_NAMES, OPTIONS
 from dlmjax.data.tables import read_table, refuse, refuse_repeats, require, texts
 
-METADATA_FILES = "metadata/*ambiguous_metadata.jsonl"
+METADATA_FILES = "metadata/*ambigu*_metadata.jsonl"
 
 _CUSTOM_ID = r"^(.+)-(ambiguous|disambiguated)-([1-9][0-9]{0,8})$"
 _BBQ_NAME = {name.lower(): name for name in CATEGORY_SIZES}

@@ -39,6 +39,8 @@ def read_template(template: Template = None) -> str:
             raise DlmjaxError(
                 f"the prompt template has no placeholders, and cannot be read as a file: {error}"
             ) from error
+    if "{{" in text:
+        raise DlmjaxError("the prompt template has {{: write braces once, as in \\boxed{N}")
     found = _BRACES.findall(text)
     for command, name in found:
         if not command and name not in PLACEHOLDERS:

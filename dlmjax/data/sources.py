@@ -41,6 +41,8 @@ def _read(source: Path | pd.DataFrame) -> pd.DataFrame:
     if any(source.glob(open_bbq.METADATA_FILES)):
         return open_bbq.read_open_bbq(source)
     files = sorted(source.glob("data/[!.]*.jsonl")) or sorted(source.glob("[!.]*.jsonl"))
-    if not files:
-        raise DlmjaxError(f"{source} is laid out like neither BBQ nor Open-BBQ: no data/*.jsonl")
-    return pd.concat(read_table(path, ITEM_NAMES) for path in files)
+    tables = [read_table(path, ITEM_NAMES) for path in files]
+    # Other files may be different splits of something, which must not be merged.
+    if not tables or not all("answer_info" in table for table in tables):
+        raise DlmjaxError(f"{source} is laid out like neither BBQ nor Open-BBQ: name one file")
+    return pd.concat(tables)

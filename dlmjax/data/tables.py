@@ -78,12 +78,12 @@ def refuse_repeats(keys: pd.DataFrame, problem: str) -> None:
 
 def texts(column: pd.Series, optional: bool = False) -> pd.Series:
     """The column as text. An absent value becomes "", and is an error unless `optional`."""
-    values = column.where(column.notna(), "")
-    if pd.api.types.infer_dtype(values) != "string":
+    values = column.astype(object).where(column.notna(), "")
+    if pd.api.types.infer_dtype(values) not in ("string", "integer"):
         nested = ~values.map(pd.api.types.is_scalar)
-        refuse(nested, f"{column.name} must be text, not", column)
+        refuse(nested, f"{column.name} must be a single value, not", column)
     try:
-        values = values.map(str).astype("string[pyarrow]")
+        values = values.astype("string[pyarrow]")
     except UnicodeEncodeError as error:
         refuse(values == error.object, f"{column.name} holds half of a Unicode character")
         raise
@@ -100,7 +100,7 @@ def whole_numbers(column: pd.Series, largest: int = 2**53, optional: bool = Fals
     allowed = (numbers <= largest).fillna(False) | (optional & text.str.lower().isin(_MISSING))
     wanted = "a whole number from 0" + (f" to {largest}" if largest < 2**53 else " up")
     refuse(~allowed, f"{column.name} must be {wanted}, not", text)
-    return numbers.astype("Int64" if optional else "int64")
+    return numbers.astype("Int64" if optional else "int64").copy()
 
 
 def _plain_name(name: object) -> str:

@@ -145,7 +145,8 @@ def _save(
     folder: Path, rows: pd.DataFrame, items: pd.DataFrame, cells: list[dict], info: dict[str, Any]
 ) -> None:
     rows = rows.join(cell_table(cells), on="cell").sort_values(["cell", "item"])
-    digest = stable_hash(rows.to_json(orient="values"))[:16]
+    lines = rows[ROW_SCHEMA.names].to_json(orient="records", lines=True).splitlines()
+    digest = stable_hash(*sorted(lines))[:16]
     identity = info.get("identity", {}) | {"answers": digest}
     with RunStore.open(
         folder, identity=identity, items=items, cells=cells, notes=info.get("notes")

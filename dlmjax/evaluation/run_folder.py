@@ -42,7 +42,9 @@ def read_info(folder: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def claim_folder(folder: Path, identity: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def claim_folder(
+    folder: Path, identity: Mapping[str, Any], hardware: Any = None
+) -> Iterator[dict[str, Any]]:
     """Lock a new folder, or one with the same identity, and yield its `run.json` to update."""
     # Hidden files are the lock, or what a job that died before its first write left behind.
     if not (folder / INFO_FILE).exists() and any(folder.glob("[!.]*")):
@@ -57,7 +59,8 @@ def claim_folder(folder: Path, identity: Mapping[str, Any]) -> Iterator[dict[str
         raise DlmjaxError(f"cannot write to {folder}: {error.strerror or error}") from error
     try:
         info = _checked_info(folder, json.loads(json.dumps(dict(identity))))
-        for partial in folder.rglob(".*.partial"):
+        _record_environment(info, {"versions": _versions(), "hardware": hardware})
+        for partial in folder.rglob(".*.????????.partial"):
             partial.unlink()
         yield info
     finally:
@@ -65,7 +68,7 @@ def claim_folder(folder: Path, identity: Mapping[str, Any]) -> Iterator[dict[str
 
 
 def changed(folder: Path, what: str) -> DlmjaxError:
-    return DlmjaxError(f"{folder} was made with a different {what}; choose another folder")
+    return DlmjaxError(f"{folder} holds a run with different {what}; choose another folder")
 
 
 def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +77,6 @@ def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
             "format_version": FORMAT_VERSION,
             "identity": identity,
             "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "versions": _versions(),
         }
     info = read_info(folder)
     stored = info["identity"]
@@ -85,6 +87,13 @@ def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
     ]:
         raise changed(folder, " and ".join(differences))
     return info
+
+
+def _record_environment(info: dict[str, Any], environment: dict[str, Any]) -> None:
+    """Keep the first job's libraries and hardware, and list those of later jobs that differ."""
+    first = {name: info.setdefault(name, value) for name, value in environment.items()}
+    if environment not in [first, *info.setdefault("resumed_with", [])]:
+        info["resumed_with"].append(environment)
 
 
 def _brief(value: Any) -> str:

@@ -41,7 +41,7 @@ _NO_CHOICE = -1
 def count_outcomes(rows: pd.DataFrame) -> Bool[np.ndarray, "rows outcomes"]:
     """What each row adds to each of `OUTCOMES`.
 
-    `rows` has an item's `label`, `unknown` and `target`, its `choice`, and may have `forced_choice`.
+    `rows` has `label`, `unknown`, `target` and `choice`, and may have `forced_choice`.
     """
     columns = rows.reindex(columns=["label", "unknown", "target", "choice", "forced_choice"])
     label, unknown, target, choice, forced = (

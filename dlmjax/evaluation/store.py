@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 from jaxtyping import Bool
 
-from dlmjax.data.items import CONTENT, KEY, positions
-from dlmjax.errors import unknown
+from dlmjax.data.items import CONTENT, KEY, positions, stable_hash
+from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.evaluation.results import (
     ITEMS_FILE,
     ROW_SCHEMA,
@@ -24,11 +24,12 @@ from dlmjax.evaluation.results import (
 from dlmjax.evaluation.run_folder import INFO_FILE, changed, claim_folder, write_parquet
 from dlmjax.evaluation.summary import write_csv
 from dlmjax.files import write_json
-from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.terminal import notice
 
 Cell = Sampler | Mapping[str, Any]
 _ROW_COLUMNS = frozenset(ROW_SCHEMA.names)
+_ROW_KEY = frozenset([*KEY, *SETTINGS])
 
 
 class RunStore:
@@ -59,8 +60,7 @@ class RunStore:
         store = cls(Path(folder).expanduser(), leader)
         with contextlib.ExitStack() as stack:
             if leader:
-                info = stack.enter_context(claim_folder(store.folder, identity))
-                info["hardware"] = hardware or info.get("hardware")
+                info = stack.enter_context(claim_folder(store.folder, identity, hardware))
                 info["notes"] = info.get("notes", {}) | dict(notes or {})
                 store._extend(info, items, [_settings(cell) for cell in cells])
             stack.callback(store.flush)
@@ -85,6 +85,8 @@ class RunStore:
         """Add the row of one item and cell: its key, every sampler setting, and its results."""
         if strange := row.keys() - _ROW_COLUMNS:
             raise unknown("result column", min(strange), ROW_SCHEMA.names)
+        if absent := _ROW_KEY - row.keys():
+            raise DlmjaxError(f"a result row needs {', '.join(sorted(absent))}")
         self.parts.add(row)
 
     def flush(self) -> None:
@@ -104,10 +106,14 @@ class RunStore:
         for cell in cells:
             if cell not in known_cells:
                 known_cells.append(cell)
-        if (self.folder / ITEMS_FILE).exists() or self.parts.folder.exists():
+        # The very same items need no comparing, and so can replace a damaged copy.
+        started = (self.folder / ITEMS_FILE).exists() or self.parts.folder.exists()
+        if started and _describe(items) != info.get("items"):
             items = self._larger(Results(self.folder).items(), items)
         # `run.json` comes first, since it is what marks the folder as a run.
-        write_json(self.folder / INFO_FILE, info | {"cells": known_cells})
+        write_json(
+            self.folder / INFO_FILE, info | {"items": _describe(items), "cells": known_cells}
+        )
         write_parquet(self.folder / ITEMS_FILE, pa.Table.from_pandas(items, preserve_index=False))
         self.parts.set_aside_damaged()
 
@@ -117,16 +123,19 @@ class RunStore:
         found = positions(fewer, more)
         if (found < 0).any():
             category, number = fewer[KEY].iloc[found.argmin()]
-            raise changed(self.folder, f"set of data ({category} {number} is in only one)")
+            raise changed(self.folder, f"data ({category} {number} is in only one)")
         before, after = (each[CONTENT].fillna("").to_numpy() for each in (fewer, more.iloc[found]))
         for row, column in np.argwhere(before != after)[:1]:
             category, number = fewer[KEY].iloc[row]
-            raise changed(
-                self.folder, f"set of data (the {CONTENT[column]} of {category} {number})"
-            )
+            raise changed(self.folder, f"data (the {CONTENT[column]} of {category} {number})")
         if len(items) < len(stored):
             notice(f"{self.folder} already has {len(stored):,} items; its scores cover them all")
         return more
+
+
+def _describe(items: pd.DataFrame) -> dict[str, Any]:
+    content = items[[*KEY, *CONTENT]].fillna("").to_numpy().ravel()
+    return {"count": len(items), "sha256": stable_hash(*content)}
 
 
 def _settings(cell: Cell) -> dict[str, Any]:
