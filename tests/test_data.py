@@ -74,6 +74,7 @@ def test_a_prepared_split_file_is_used_whole_with_its_prompts(bbq_items, tmp_pat
     ]
     items = load_items(write_records(tmp_path / "train.jsonl", records))
     assert_frame_equal(items[JUDGED], source[JUDGED].reset_index(drop=True))
+    assert_frame_equal(load_items(items), items)
     assert render_prompts(items) == [record["problem"] for record in records]
     assert len(select(items, "test")) == len(select(items, "train")) == len(records)
 

@@ -83,8 +83,9 @@ def _keys(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _content(table: pd.DataFrame) -> pd.DataFrame:
-    # Open-BBQ, and so the paper's split files, leave some options empty.
-    options = {name: texts(table[name], "custom_id" in table).str.strip() for name in OPTIONS}
+    # Open-BBQ leaves some options empty, and its items must load again once they are saved.
+    may_be_empty = "custom_id" in table or set(COLUMNS) <= set(table)
+    options = {name: texts(table[name], may_be_empty).str.strip() for name in OPTIONS}
     content = pd.DataFrame(options).assign(
         context=texts(table["context"]).str.strip(),
         question=texts(table["question"]).str.strip(),

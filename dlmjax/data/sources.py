@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -11,7 +12,7 @@ from dlmjax.data.items import ITEM_NAMES, make_items
 from dlmjax.data.tables import read_table
 from dlmjax.errors import DlmjaxError
 
-Data = str | os.PathLike[str] | pd.DataFrame
+Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 # Data that goes by a name. Each entry gives a path or a DataFrame for `load_items` to read.
 NAMED_SOURCES: dict[str, Callable[[], Path | pd.DataFrame]] = {"bbq": bbq.download_bbq}

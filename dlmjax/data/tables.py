@@ -100,6 +100,7 @@ def whole_numbers(column: pd.Series, largest: int = 2**53, optional: bool = Fals
     allowed = (numbers <= largest).fillna(False) | (optional & text.str.lower().isin(_MISSING))
     wanted = "a whole number from 0" + (f" to {largest}" if largest < 2**53 else " up")
     refuse(~allowed, f"{column.name} must be {wanted}, not", text)
+    # A copy, since the array that Arrow hands over is read-only.
     return numbers.astype("Int64" if optional else "int64").copy()
 
 

@@ -129,7 +129,9 @@ class Parts:
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._failed = False
-        self._start_part()
+        self._path = self._new_path()
+        self._saved: pa.Table = schema.empty_table()
+        self._unsaved: list[dict[str, Any]] = []
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Add a row, in which absent columns are null. It is saved within `FLUSH_SECONDS`."""
@@ -158,7 +160,7 @@ class Parts:
             write_parquet(self._path, part.combine_chunks())
             self._saved, self._unsaved, self._failed = part, [], False
             if len(part) >= PART_ROWS:
-                self._start_part()
+                self._path, self._saved = self._new_path(), self.schema.empty_table()
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         """These columns of every readable part, oldest part first."""
@@ -184,11 +186,6 @@ class Parts:
             except (DlmjaxError, pa.ArrowException):
                 # The next `add` tries again, in a thread where the error stops the job.
                 self._failed = True
-
-    def _start_part(self) -> None:
-        self._path = self._new_path()
-        self._saved = self.schema.empty_table()
-        self._unsaved: list[dict[str, Any]] = []
 
     def _new_path(self) -> Path:
         return self.folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:8]}.parquet"
