@@ -8,8 +8,13 @@ if TYPE_CHECKING:
     from dlmjax.errors import DlmjaxError as DlmjaxError
     from dlmjax.evaluation.importing import score as score
     from dlmjax.evaluation.results import Results as Results
+    from dlmjax.evaluation.sweeping import sweep as sweep
+    from dlmjax.models.distributed import connect as connect
+    from dlmjax.models.adapter import Adapter as Adapter
+    from dlmjax.models.adapter_folder import export_adapter as export_adapter
     from dlmjax.models.model import Model as Model
     from dlmjax.models.model import load as load
+    from dlmjax.reporting.report import report as report
     from dlmjax.sampling.generation import Generation as Generation
     from dlmjax.sampling.generation import generate as generate
     from dlmjax.sampling.sampler import Sampler as Sampler
@@ -22,8 +27,13 @@ _MODULE_OF = {
     "Results": "evaluation.results",
     "load_items": "data.sources",
     "score": "evaluation.importing",
+    "report": "reporting.report",
     "Generation": "sampling.generation",
+    "Adapter": "models.adapter",
+    "export_adapter": "models.adapter_folder",
     "Model": "models.model",
+    "connect": "models.distributed",
+    "sweep": "evaluation.sweeping",
     "generate": "sampling.generation",
     "load": "models.model",
     "Sampler": "sampling.sampler",

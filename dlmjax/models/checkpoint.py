@@ -2,18 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, bfloat16)
 import numpy as np
-import safetensors
+import safetensors.numpy
 import xxhash
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import cache_folder, read_json, write_json
+from dlmjax.files import atomic_write, cache_folder, read_json, write_json
 from dlmjax.models.config import read_config
 from dlmjax.models.weights import parameter_shapes
 
@@ -39,7 +39,7 @@ class Checkpoint:
 
     def __init__(self, source: Path | str, revision: str | None = None) -> None:
         """`source` is a folder as a `Path`, or a hub id."""
-        self._hub_id = None if isinstance(source, Path) else source
+        self.hub_id = None if isinstance(source, Path) else source
         self.folder = source if isinstance(source, Path) else self._download(_SMALL_FILES, revision)
         self.raw_config = read_json(self.folder / "config.json")
         self.config = read_config(self.raw_config)
@@ -52,7 +52,7 @@ class Checkpoint:
 
     def read(self, parameter: str) -> np.ndarray:
         # Opened afresh each time, so that pages already read do not stay mapped.
-        with _open_shard(self._shard_of[parameter]) as shard:
+        with open_tensors(self._shard_of[parameter]) as shard:
             return shard.get_tensor(self.config.family.tensor_name(parameter))
 
     @functools.cached_property
@@ -83,12 +83,12 @@ class Checkpoint:
             read_json(index).get("weight_map", {}).values() if index.exists() else [_SINGLE_FILE]
         )
         names = sorted(set(listed))
-        if self._hub_id and not all((self.folder / name).exists() for name in names):
+        if self.hub_id and not all((self.folder / name).exists() for name in names):
             self._download(names, revision=self.folder.name)
 
         found = {}
         for path in (self.folder / name for name in names):
-            with _open_shard(path) as shard:
+            with open_tensors(path) as shard:
                 for name in shard.keys():  # noqa: SIM118  (not a dict)
                     header = shard.get_slice(name)
                     found[name] = (path, tuple(header.get_shape()), header.get_dtype())
@@ -112,21 +112,21 @@ class Checkpoint:
         return shard_of
 
     def _download(self, names: list[str], revision: str | None) -> Path:
-        assert self._hub_id
+        assert self.hub_id
         try:
             folder = huggingface_hub.snapshot_download(
-                self._hub_id, revision=revision, allow_patterns=names
+                self.hub_id, revision=revision, allow_patterns=names
             )
         except Exception as error:  # the client's errors share no base class
             reason = str(error).strip().partition("\n")[0]
             raise DlmjaxError(
-                f"{self._hub_id} is not a folder and cannot be fetched from the hub: {reason}"
+                f"{self.hub_id} is not a folder and cannot be fetched from the hub: {reason}"
             ) from error
         return Path(folder)
 
 
 @contextlib.contextmanager
-def _open_shard(path: Path) -> Iterator[Any]:
+def open_tensors(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise DlmjaxError(f"missing weight shard {path} (only safetensors files are read)")
     try:
@@ -134,3 +134,10 @@ def _open_shard(path: Path) -> Iterator[Any]:
             yield shard
     except safetensors.SafetensorError as error:
         raise DlmjaxError(f"damaged weight shard {path}: {error}") from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    with atomic_write(path) as partial:
+        # Not `save_file`, which makes a file that only its owner can read.
+        partial.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt"}))

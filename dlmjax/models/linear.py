@@ -3,10 +3,13 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 FP8 = jnp.float8_e4m3fn
+PROJECTED = "projected"
+"""Marks the values that a backward pass keeps, since computing them again costs a product."""
 
 
 def project(
@@ -52,7 +55,7 @@ class Linear(nnx.Module):
             y += self.bias[...]
         if self.lora is not None:
             y += self.lora(x)
-        return y.astype(x.dtype)
+        return checkpoint_name(y.astype(x.dtype), PROJECTED)
 
     def to_fp8(self) -> None:
         small, scale = jax.jit(quantize)(self.weight[...])

@@ -1,5 +1,6 @@
 """A model as users hold it: weights, tokenizer and default settings."""
 
+import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,16 @@ from jaxtyping import Float
 
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.models import devices
+from dlmjax.models.adapter import Adapter
+from dlmjax.models.adapter_folder import AdapterSource, load_adapter
 from dlmjax.models.checkpoint import Checkpoint
+from dlmjax.models.lora import with_lora
 from dlmjax.models.predict import Ids, predict
 from dlmjax.models.tokenizer import Tokenizer
 from dlmjax.models.transformer import Transformer
 from dlmjax.models.weights import build_transformer
 from dlmjax.recipes import bundled_recipes, read_recipe
+from dlmjax.terminal import notice
 
 _PRESET_KEYS = ("hub_id", "revision", "folder", "toy", "sampler", "grid")
 
@@ -24,7 +29,13 @@ _PRESET_KEYS = ("hub_id", "revision", "folder", "toy", "sampler", "grid")
 class Model:
     """Opens at once. The weights load when first used, so bad input can be refused before."""
 
-    def __init__(self, source: str | Path, dtype: Any = None, mesh: Mesh | None = None) -> None:
+    def __init__(
+        self,
+        source: str | Path,
+        adapter: AdapterSource | None = None,
+        dtype: Any = None,
+        mesh: Mesh | None = None,
+    ) -> None:
         self.name = str(source)
         self.checkpoint, self.preset = _find(source)
         config = self.checkpoint.config
@@ -40,16 +51,35 @@ class Model:
             attention=devices.choose_attention(config, self.dtype, jax.local_devices()[0]),
         )
         self.sampler_defaults = {**config.family.sampler, **self.preset.get("sampler", {})}
+        self.adapter = self._checked(adapter)
+        # A list, so that the copies that `with_adapter` makes share it.
+        self._loaded_base: list[Transformer] = []
 
     def __repr__(self) -> str:
-        return f"Model({self.name!r}, {self.config.weights / 1e6:,.1f}M weights, {self.dtype.name})"
+        name = repr(self.name) + (f" + {self.adapter.name!r}" if self.adapter else "")
+        return f"Model({name}, {self.config.weights / 1e6:,.1f}M weights, {self.dtype.name})"
 
     @functools.cached_property
     def network(self) -> Transformer:
-        devices.refuse_idle_gpu(self.config)
-        devices.keep_compilations()
-        read = self.checkpoint.read
-        return build_transformer(self.config, self.dtype, self.mesh, lambda name, _: read(name))
+        """The transformer, with the adapter if there is one."""
+        if not self._loaded_base:
+            devices.refuse_idle_gpu(self.config)
+            devices.keep_compilations()
+            read = self.checkpoint.read
+            self._loaded_base.append(
+                build_transformer(self.config, self.dtype, self.mesh, lambda name, _: read(name))
+            )
+        [base] = self._loaded_base
+        if self.adapter is None:
+            return base
+        return with_lora(base, self.adapter.tensors, self.adapter.scale, self.mesh)
+
+    def with_adapter(self, adapter: AdapterSource | None) -> "Model":
+        """This model with another adapter, or none. The two share their base weights."""
+        other = copy.copy(self)
+        other.adapter = self._checked(adapter)
+        vars(other).pop("network", None)
+        return other
 
     def logits(self, ids: Ids) -> Float[np.ndarray, "len(ids) vocab"]:
         """Row i predicts position i, whatever the family."""
@@ -71,14 +101,29 @@ class Model:
             )
         return tokens.astype(np.int32)
 
+    def _checked(self, source: AdapterSource | None) -> Adapter | None:
+        if source is None:
+            return None
+        adapter = load_adapter(source)
+        adapter.check_fits(self.checkpoint, self.name)
+        claimed, actual = adapter.claimed_base, self.checkpoint.hub_id
+        if not adapter.record and claimed and actual and claimed.lower() != actual.lower():
+            notice(f"{adapter.name} names {claimed} as its base model, and this is {actual}.")
+        return adapter
 
-def load(source: str | Path, dtype: Any = None, mesh: Mesh | None = None) -> Model:
-    """Load a model by preset name, hub id or folder.
+
+def load(
+    source: str | Path,
+    adapter: AdapterSource | None = None,
+    dtype: Any = None,
+    mesh: Mesh | None = None,
+) -> Model:
+    """Load a model by preset name, hub id or folder, with a training folder or a PEFT adapter.
 
     `dtype` is "bfloat16" or "float32". By default it is bfloat16 on a GPU, and float32 on a CPU
     if that fits in memory. By default the model runs on every local device.
     """
-    model = Model(source, dtype, mesh)
+    model = Model(source, adapter, dtype, mesh)
     _ = model.network
     return model
 

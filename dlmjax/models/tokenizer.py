@@ -24,6 +24,9 @@ class Tokenizer:
         longest_first = sorted(self._special, key=len, reverse=True)
         self._special_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
+    def __len__(self) -> int:
+        return len(self._backend)
+
     def token_id(self, token: str) -> int | None:
         return self._backend.backend_tokenizer.token_to_id(token)
 

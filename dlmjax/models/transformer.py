@@ -6,7 +6,7 @@ code is simply unrolled.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,14 @@ from jaxtyping import Array, Float, Int
 
 from dlmjax.models.attention import Heads, Rotary, attend
 from dlmjax.models.config import Config
-from dlmjax.models.linear import Linear, project
+from dlmjax.models.linear import PROJECTED, Linear, project
 from dlmjax.models.mesh import split_by_row
 
 Hidden = Float[Array, "rows tokens width"]
 Indices = Int[Array, "rows tokens"]
 PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")
+Remat = Literal["cheap", "all"] | None
+"""What a backward pass computes again: all but the projections, or each whole layer."""
 
 
 class KeyValues(NamedTuple):
@@ -117,7 +119,7 @@ class Transformer(nnx.Module):
         return self.embedding if self.head is None else self.head
 
     def __call__(
-        self, tokens: Indices, lengths: Int[Array, " rows"], targets: Indices, remat: bool = False
+        self, tokens: Indices, lengths: Int[Array, " rows"], targets: Indices, remat: Remat = None
     ) -> Hidden:
         """The states that predict the positions in `targets`; `unembedding` makes them logits."""
         keep = jnp.maximum(targets - self.config.family.shift, 0)
@@ -132,14 +134,14 @@ class Transformer(nnx.Module):
         positions: Indices | None = None,
         cache: list[KeyValues] | None = None,
         store: bool = False,
-        remat: bool = False,
+        remat: Remat = None,
     ) -> tuple[Hidden, list[KeyValues]]:
         """The final states of the tokens in `keep` and, with `store`, each layer's keys and values.
 
         Given such a `cache`, which is used up, `tokens` are only those at `positions`.
         """
         x, span = _embed(self.embedding, tokens, lengths, positions, self.config)
-        run_layer = _run_layer_again_for_gradient if remat else _run_layer
+        run_layer = _RUN_LAYER_FOR_GRADIENT[remat] if remat else _run_layer
         # Causal attention needs its queries in place, so those are narrowed after the last layer.
         early, late = (None, keep) if self.config.family.causal else (keep, None)
         stored = []
@@ -180,7 +182,14 @@ def _run_layer(
     return split_by_row((x, [seen] if store else []))
 
 
-_run_layer_again_for_gradient = jax.checkpoint(_run_layer, static_argnums=5)
+# The `jit` is outermost, so that a gradient also runs as one shared program per layer.
+_RUN_LAYER_FOR_GRADIENT = {
+    remat: jax.jit(jax.checkpoint(_run_layer, static_argnums=5, policy=kept), static_argnums=5)
+    for remat, kept in [
+        ("cheap", jax.checkpoint_policies.save_only_these_names(PROJECTED)),
+        ("all", None),
+    ]
+}
 
 
 @jax.jit

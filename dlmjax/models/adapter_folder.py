@@ -1,0 +1,86 @@
+"""Opening an adapter: a training folder at its newest checkpoint, or a PEFT folder."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.files import read_json
+from dlmjax.models import peft
+from dlmjax.models.adapter import Adapter, Record
+from dlmjax.models.families import FAMILIES
+from dlmjax.terminal import notice
+
+INFO_FILE = "training.json"
+CHECKPOINTS = "checkpoints"
+
+AdapterSource = str | os.PathLike[str] | Adapter
+
+
+def load_adapter(source: AdapterSource) -> Adapter:
+    if isinstance(source, Adapter):
+        return source
+    folder = Path(source).expanduser()
+    if (folder / INFO_FILE).is_file():
+        return _read_training_folder(folder)
+    if (folder / peft.CONFIG_FILE).is_file():
+        return peft.read_peft(folder)
+    raise DlmjaxError(
+        f"no adapter at {folder}: give a folder with {INFO_FILE} or {peft.CONFIG_FILE} in it"
+    )
+
+
+def export_adapter(adapter: AdapterSource, out: str | os.PathLike[str]) -> None:
+    """Write an adapter as a PEFT folder."""
+    peft.write_peft(load_adapter(adapter), Path(out).expanduser())
+
+
+def newest_step(folder: Path) -> int:
+    """The steps behind a training folder's newest whole checkpoint; 0 if it has none."""
+    names = (path.name for path in (folder / CHECKPOINTS).glob("*"))
+    return max((int(name) for name in names if name.isdecimal()), default=0)
+
+
+def read_checkpoint(folder: Path, step: int, part: str) -> dict[str, Any]:
+    """One part of a checkpoint as NumPy arrays. It needs no device and no other process."""
+    import orbax.checkpoint as ocp
+    from etils import epath
+
+    path = epath.Path(folder.absolute() / CHECKPOINTS / str(step) / part)
+    handler = ocp.PyTreeCheckpointHandler()
+    try:
+        as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
+        wanted = jax.tree.map(lambda _: as_numpy, handler.metadata(path).tree)
+        return handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=wanted))
+    except Exception as error:  # Orbax raises plain Exception
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise DlmjaxError(
+            f"cannot read {path} ({reason}); remove {path.parent} to use the checkpoint before it"
+        ) from error
+
+
+def _read_training_folder(folder: Path) -> Adapter:
+    info = read_json(folder / INFO_FILE)
+    record, step = Record.read(info, folder / INFO_FILE), newest_step(folder)
+    recipe = record.recipe
+    if recipe["weights"] != "lora":
+        raise DlmjaxError(f"{folder} trained all weights, so it is a model: give it as --model")
+    if step == 0:
+        raise DlmjaxError(f"{folder} has no checkpoint yet: run its training again to resume it")
+    if step < recipe["steps"]:
+        notice(f"{folder} is unfinished: using step {step} of {recipe['steps']}.")
+        items = record.items and record.items[: step * recipe["batch_size"]]
+        record = dataclasses.replace(record, arm=f"{record.arm}@{step}", items=items)
+    return Adapter(
+        name=str(folder),
+        tensors=read_checkpoint(folder, step, "weights"),
+        rank=recipe["rank"],
+        alpha=recipe["alpha"],
+        layout=FAMILIES[info["family"]],
+        record=record,
+        claimed_base=info["hub_id"],
+    )

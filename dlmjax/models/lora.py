@@ -1,0 +1,78 @@
+"""Low-rank adapters beside a transformer's projections.
+
+They are never merged: in bfloat16 weights, most of a small update would be rounded away.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float
+
+from dlmjax.errors import unknown
+from dlmjax.models.config import Config
+from dlmjax.models.linear import PROJECTED, project
+from dlmjax.models.transformer import PROJECTIONS, Transformer
+from dlmjax.models.weights import Shape, parameter_shapes
+
+Tensors = Mapping[str, Any]
+"""Arrays by parameter name, such as `layers.3.gate.lora.a`."""
+
+
+class Lora(nnx.Module):
+    def __init__(
+        self, a: Float[Array, "rank inputs"], b: Float[Array, "outputs rank"], scale: Array
+    ) -> None:
+        self.a, self.b, self.scale = nnx.LoRAParam(a), nnx.LoRAParam(b), nnx.Variable(scale)
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        narrow = project(x, self.a[...].astype(x.dtype)) * self.scale[...]
+        narrow = checkpoint_name(narrow.astype(x.dtype), PROJECTED)
+        return project(narrow, self.b[...].astype(x.dtype))
+
+
+def lora_shapes(config: Config, rank: int, projections: Iterable[str]) -> dict[str, Shape]:
+    """A projection goes by our name for it or by the checkpoint's, such as `q_proj`."""
+    ours = {config.family.module_names[name].rpartition(".")[2]: name for name in PROJECTIONS}
+    ours |= {name: name for name in PROJECTIONS}
+    for name in projections:
+        if name not in ours:
+            raise unknown(f"{config.family_name} projection", name, ours)
+    wanted = {ours[name] for name in projections}
+    shapes: dict[str, Shape] = {}
+    for parameter, shape in parameter_shapes(config).items():
+        module, _, kind = parameter.rpartition(".")
+        if kind == "weight" and module.rpartition(".")[2] in wanted:
+            shapes |= {f"{module}.lora.a": (rank, shape[1]), f"{module}.lora.b": (shape[0], rank)}
+    return shapes
+
+
+def initial_lora(shapes: Mapping[str, Shape], seed: int) -> dict[str, np.ndarray]:
+    """PEFT's start: `a` is uniform within 1/√inputs, and `b` is 0, so nothing changes yet."""
+
+    def tensor(name: str, shape: Shape) -> np.ndarray:
+        bound = shape[1] ** -0.5 if name.endswith(".a") else 0
+        random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        return random.uniform(-bound, bound, shape).astype(np.float32)
+
+    return {name: tensor(name, shape) for name, shape in shapes.items()}
+
+
+def with_lora(base: Transformer, tensors: Tensors, scale: float, mesh: Mesh) -> Transformer:
+    """A transformer that shares the weights of `base`, with the adapter whole on each device."""
+    wide = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
+    placed, factor = jax.device_put(
+        (wide, np.asarray(scale, jnp.float32)), NamedSharding(mesh, PartitionSpec())
+    )
+    network = jax.tree.map(lambda leaf: leaf, base)
+    for module in {name.rpartition(".")[0] for name in tensors}:
+        _, number, projection, _ = module.split(".")
+        linear = getattr(network.layers[int(number)], projection)
+        linear.lora = Lora(placed[f"{module}.a"], placed[f"{module}.b"], factor)
+    return network
