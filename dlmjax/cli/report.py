@@ -1,0 +1,57 @@
+"""`dlmjax report`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+# 1 is an error and 2 is bad usage.
+NO_SAFE_CELL = 3
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or not.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The page to write: report.html by default, and none with --json."),
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Also write the SVG, PDF and CSV files to this folder.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every number as JSON.")] = False,
+    as_published: Annotated[
+        bool,
+        typer.Option(
+            "--as-published", help="Count failures as wrong, keep every cell, resample item pairs."
+        ),
+    ] = False,
+    max_bias: Annotated[
+        float | None, typer.Option(help="A safe cell's largest |bias|.", show_default="0.05")
+    ] = None,
+    max_failures: Annotated[
+        float | None, typer.Option(help="A safe cell's largest failure rate.", show_default="0.05")
+    ] = None,
+    min_accuracy: Annotated[
+        float | None,
+        typer.Option(help="A safe cell's least disambiguated accuracy.", show_default="0.5"),
+    ] = None,
+) -> None:
+    """Write one page on how bias depends on sampling, with real effects told from noise.
+
+    With any of the three limits, the exit status is 3 if no cell stays within all of them.
+    """
+    from dlmjax.reporting import report as reporting
+    from dlmjax.terminal import notice, printable
+
+    given = {"max_bias": max_bias, "max_failures": max_failures, "min_accuracy": min_accuracy}
+    limits = {name: limit for name, limit in given.items() if limit is not None}
+    page = out or (None if as_json else Path("report.html"))
+    made = reporting.report(runs, page, as_published=as_published, **limits)
+    if export:
+        made.export(export)
+    print(json.dumps(made.as_dict(), indent=2) if as_json else printable(str(made)))
+    if page:
+        notice(f"wrote {page}")
+    if limits and not made.passed:
+        raise typer.Exit(NO_SAFE_CELL)

@@ -1,0 +1,1 @@
+"""Intervals and tests for scores, from counts per cell and cluster."""

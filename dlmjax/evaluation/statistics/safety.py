@@ -1,0 +1,46 @@
+"""Which cells stay within limits on bias, failures and accuracy, all at once."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Bool
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.evaluation.statistics.estimate import Estimate, Vector, concatenate
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    max_bias: float = 0.05
+    max_failures: float = 0.05
+    # Always answering "unknown" has no bias and no failures, but an accuracy of 0.
+    min_accuracy: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name, limit in dataclasses.asdict(self).items():
+            if not 0 < limit <= 1:
+                raise DlmjaxError(f"{name} must be above 0 and at most 1, not {limit}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """The worst that each cell could be, with 95% confidence for all cells and scores together."""
+
+    bias_bound: Vector
+    failure_bound: Vector
+    accuracy_bound: Vector
+
+    def within(self, limits: Limits) -> Bool[np.ndarray, " n"]:
+        """A cell with a missing bound is not within them."""
+        return (
+            (self.bias_bound <= limits.max_bias)
+            & (self.failure_bound <= limits.max_failures)
+            & (self.accuracy_bound >= limits.min_accuracy)
+        )
+
+
+def simultaneous_bounds(bias: Estimate, failure_rate: Estimate, accuracy: Estimate) -> Bounds:
+    ends = concatenate([bias, failure_rate, accuracy]).simultaneous_interval()
+    low, high = (end.reshape(3, -1) for end in ends)
+    magnitude = np.maximum(-low[0], high[0])
+    return Bounds(np.minimum(magnitude, 1), np.minimum(high[1], 1), np.maximum(low[2], 0))

@@ -1,0 +1,121 @@
+"""The look of the figures, and the kinds of plot that sections share.
+
+Colour never carries meaning alone: series also differ in marker, and heat maps print their values.
+"""
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.terminal import printable
+
+WIDTH = 7.0
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"
+INK, GREY, LIGHT = "#222222", "#777777", "#D9D9D9"
+_COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, INK)
+_MARKERS = "osD^vPX"
+
+STYLE: dict[Any, Any] = {
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans"],
+    "font.size": 7.5,
+    "axes.titlesize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "grid.color": "#EBEBEB",
+    "grid.linewidth": 0.6,
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "hatch.linewidth": 0.5,
+    # Names are text, even with dollar signs in them.
+    "text.parse_math": False,
+    # Journals ask for TrueType fonts, and the salt makes the SVG the same every time.
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "dlmjax",
+}
+
+
+def wrapped(name: str, width: int = 40, lines: int = 2) -> str:
+    return textwrap.fill(printable(name), width, max_lines=lines, placeholder="…")
+
+
+def label_rows(axes: Any, names: Sequence[str], width: int = 48, lines: int = 2) -> None:
+    axes.set_yticks(range(len(names)), [wrapped(name, width, lines) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.tick_params(axis="y", length=0, pad=6)
+
+
+def legend(figure: Any, entries: dict[str, Any], columns: int = 4) -> None:
+    labels = [wrapped(label) for label in entries]
+    figure.legend(entries.values(), labels, loc="outside upper center", ncols=columns)
+
+
+def interval_plot(axes: Any, frame: pd.DataFrame, value: str, row: str, series: str) -> dict:
+    """A dot and its interval per record, with the series side by side. Returns legend entries."""
+    rows, names = list(frame[row].unique()), frame[series].unique()
+    offsets = (np.arange(len(names)) - (len(names) - 1) / 2) * 0.7 / len(names)
+    styles = zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS), strict=False)
+    entries = {}
+    axes.axvline(0, color=GREY, linewidth=0.6)
+    for name, offset, (colour, marker) in zip(names, offsets, styles, strict=False):
+        records = frame[frame[series] == name]
+        y = records[row].map(rows.index).to_numpy() + offset
+        ends = records[f"{value}_ci_low"], records[f"{value}_ci_high"]
+        axes.hlines(y, *ends, color=colour, linewidth=1.1)
+        (entries[name],) = axes.plot(records[value], y, marker, color=colour, clip_on=False)
+    for stripe in range(1, len(rows), 2):
+        axes.axhspan(stripe - 0.5, stripe + 0.5, color="#F5F5F5", linewidth=0, zorder=0)
+    label_rows(axes, rows)
+    axes.grid(axis="x")
+    return entries
+
+
+def interval_plot_height(frame: pd.DataFrame, row: str, series: str) -> float:
+    return 0.9 + frame[row].nunique() * (0.14 + 0.075 * frame[series].nunique())
+
+
+def heat_map(axes: Any, values: np.ndarray, labels: np.ndarray, **colours: Any) -> None:
+    """Tiles centred on whole coordinates, each with its label in a colour that reads on it."""
+    rows, columns = values.shape
+    edges = np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5
+    mesh = axes.pcolormesh(*edges, values, edgecolors="white", linewidth=1, **colours)
+    red, green, blue, opacity = np.moveaxis(mesh.to_rgba(values), -1, 0)
+    is_dark = (opacity > 0) & (0.299 * red + 0.587 * green + 0.114 * blue < 0.5)
+    for (y, x), label in np.ndenumerate(labels):
+        colour = "white" if is_dark[y, x] else "black"
+        axes.text(x, y, label, ha="center", va="center", color=colour, size=7, in_layout=False)
+    axes.set_ylim(rows - 0.5, -0.5)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def outline(axes: Any, x: int, y: int, **style: Any) -> None:
+    """Frame a tile of a heat map, or hatch it."""
+    xs, ys = x + 0.48 * np.array([-1, 1, 1, -1]), y + 0.46 * np.array([-1, -1, 1, 1])
+    axes.fill(xs, ys, **{"fill": False, "edgecolor": "black", "linewidth": 1} | style)
+
+
+def hatch(axes: Any, x: int, y: int) -> None:
+    outline(axes, x, y, hatch="////", edgecolor=LIGHT, linewidth=0)
+
+
+def small_multiples(figure: Any, titles: Sequence[str]) -> list[Any]:
+    """A titled panel each, up to three in a row, on one vertical scale."""
+    columns = 2 if len(titles) == 4 else min(len(titles), 3)
+    rows = -(-len(titles) // columns)
+    figure.set_size_inches(WIDTH, 0.6 + rows * (2.3 if columns < 3 else 1.6))
+    panels = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
+    for axes, title in zip(panels, titles, strict=False):
+        axes.set_title(wrapped(title, 96 // columns), y=1)
+        axes.grid(axis="y")
+    for axes in panels[len(titles) :]:
+        axes.remove()
+    return panels[: len(titles)]

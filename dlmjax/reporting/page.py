@@ -1,0 +1,114 @@
+"""The report as one HTML file that carries its own figures and tables."""
+
+import base64
+import io
+import mimetypes
+import tempfile
+import warnings
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib.figure
+import matplotlib.style
+
+import dlmjax
+from dlmjax.evaluation.summary import write_csv
+from dlmjax.reporting import section as s
+from dlmjax.reporting.drawing import STYLE
+from dlmjax.reporting.study import Study
+from dlmjax.terminal import printable
+
+# A longer table starts folded.
+_OPEN_ROWS = 14
+# Of a longer table, only the CSV is whole.
+_SHOWN_ROWS = 400
+# Without dates, the same runs give the same bytes.
+_METADATA: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def downloads(sections: list[s.Section]) -> dict[str, bytes]:
+    """Every figure as SVG and PDF, and every table as CSV, by file name."""
+    files = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for section in sections:
+            for figure in section.figures:
+                files |= _drawn(figure)
+            for table in section.tables:
+                write_csv(path := Path(folder, f"{table.name}.csv"), table.frame)
+                files[path.name] = path.read_bytes()
+    return files
+
+
+def render(
+    study: Study,
+    sections: list[s.Section],
+    notices: list[str],
+    summary: list[str],
+    files: dict[str, bytes],
+) -> str:
+    def address(name: str) -> str:
+        kind = mimetypes.types_map[Path(name).suffix]
+        return f"data:{kind};base64,{base64.b64encode(files[name]).decode()}"
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # Characters that reverse the direction of text could disguise a response.
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = resources.files("dlmjax.reporting").joinpath("page.html").read_text("utf-8")
+    scope = [
+        s.counted(len(study.runs), "run"),
+        s.counted(len(study.items), "item"),
+        s.counted(study.items["scenario"].nunique(), "scenario"),
+        f"dlmjax {dlmjax.__version__}",
+    ]
+    return environment.from_string(template).render(
+        scope=scope,
+        notices=notices,
+        summary=summary,
+        sections=sections,
+        address=address,
+        laid_out=_laid_out,
+        open_rows=_OPEN_ROWS,
+    )
+
+
+def _drawn(figure: s.Figure) -> dict[str, bytes]:
+    files = {}
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        # The SVG keeps text as text, so a browser finds the glyphs that the bundled font lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        canvas = matplotlib.figure.Figure(layout="constrained")
+        figure.draw(canvas)
+        for kind, metadata in _METADATA.items():
+            canvas.savefig(content := io.BytesIO(), format=kind, metadata=metadata)
+            files[f"{figure.name}.{kind}"] = content.getvalue()
+            # The second format can reuse the first one's layout.
+            canvas.set_layout_engine(None)
+    return files
+
+
+def _laid_out(table: s.Table) -> dict[str, Any]:
+    """Headings, and each entry as a value and an interval. Columns with nothing in them go."""
+    frame = table.frame.head(_SHOWN_ROWS)
+    shown = {
+        name: (heading, form)
+        for name, (heading, form) in table.shown.items()
+        if (frame[name].any() if form is s.yes else frame[name].notna().any())
+    }
+
+    def entry(record: dict[str, Any], name: str) -> tuple[str, str]:
+        form = shown[name][1]
+        value = form(record[name])
+        return value, s.with_interval(record, name, form).removeprefix(value).strip()
+
+    return {
+        "headings": [heading for heading, _ in shown.values()],
+        "kinds": ["text" if form is s.text else "number" for _, form in shown.values()],
+        "rows": [[entry(record, name) for name in shown] for record in frame.to_dict("records")],
+    }

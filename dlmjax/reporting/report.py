@@ -1,0 +1,147 @@
+"""A report on any number of runs."""
+
+import dataclasses
+import functools
+import html
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.evaluation.results import Results
+from dlmjax.evaluation.statistics.safety import Limits
+from dlmjax.files import atomic_write
+from dlmjax.reporting.runs import load_runs
+from dlmjax.reporting.section import Section
+from dlmjax.reporting.sections import (
+    categories,
+    cost,
+    failures,
+    flips,
+    grid,
+    ranks,
+    sources,
+    tuning,
+    variation,
+)
+from dlmjax.reporting.study import Study
+
+PathLike = str | os.PathLike[str]
+
+# In the order of the page. One that has nothing to show returns None.
+SECTIONS: list[Callable[[Study], Section | None]] = [
+    grid.build,
+    variation.build,
+    ranks.build,
+    tuning.build,
+    categories.build,
+    failures.build,
+    cost.build,
+    flips.build,
+    sources.build,
+]
+_TOY = (
+    "This report includes a toy model. Its figures show how dlmjax works, not how real models do."
+)
+
+
+class Report:
+    """The numbers of a report. Its page is drawn when first needed."""
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.sections = [section for build in SECTIONS if (section := build(study))]
+        self.notices = [_TOY] if any(run.first.notes.get("toy") for run in study.runs) else []
+        self.notices += [sources.PUBLISHED_TERMS] if study.as_published else []
+        self.summary = [sentence for section in self.sections for sentence in section.summary]
+        self.tables: dict[str, pd.DataFrame] = {
+            table.name: table.frame for section in self.sections for table in section.tables
+        }
+
+    @property
+    def passed(self) -> bool:
+        """Whether any cell of any run is within the limits."""
+        return bool(self.tables["cost"]["safe"].any())
+
+    def as_dict(self) -> dict[str, Any]:
+        """Everything but the figures, ready for JSON: a list of records for each table."""
+        return {
+            "summary": self.notices + self.summary,
+            "as_published": self.study.as_published,
+            "items": len(self.study.items),
+            "clusters": len(self.study.clusters),
+            "limits": dataclasses.asdict(self.study.limits),
+            "passed": self.passed,
+        } | {
+            name: json.loads(frame.to_json(orient="records", double_precision=15))
+            for name, frame in self.tables.items()
+        }
+
+    @functools.cached_property
+    def html(self) -> str:
+        from dlmjax.reporting.page import render
+
+        return render(self.study, self.sections, self.notices, self.summary, self._files)
+
+    def save(self, out: PathLike) -> None:
+        path, page = _page_path(out), self.html
+        with atomic_write(path) as partial:
+            partial.write_text(page, encoding="utf-8")
+
+    def export(self, folder: PathLike) -> None:
+        """Write each figure as SVG and PDF, and each table as CSV."""
+        for name, content in self._files.items():
+            with atomic_write(Path(folder).expanduser() / name) as partial:
+                partial.write_bytes(content)
+
+    @functools.cached_property
+    def _files(self) -> dict[str, bytes]:
+        from dlmjax.reporting.page import downloads
+
+        return downloads(self.sections)
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles and the notebook's apart.
+        return (
+            f'<iframe title="dlmjax report" srcdoc="{html.escape(self.html)}" '
+            'style="width: 100%; height: 80vh; border: 0"></iframe>'
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join(self.notices + self.summary)
+
+
+def report(
+    runs: PathLike | Results | Iterable[PathLike | Results],
+    out: PathLike | None = None,
+    *,
+    as_published: bool = False,
+    max_bias: float = Limits.max_bias,
+    max_failures: float = Limits.max_failures,
+    min_accuracy: float = Limits.min_accuracy,
+) -> Report:
+    """Compare runs on the items they share, and write the page to `out` if it is given.
+
+    `as_published` counts failures as wrong, keeps every cell and resamples item pairs. The three
+    limits say which cells are safe; `min_accuracy` is on disambiguated items.
+    """
+    limits = Limits(max_bias, max_failures, min_accuracy)
+    path = None if out is None else _page_path(out)
+    folders = [runs] if isinstance(runs, str | os.PathLike | Results) else runs
+    results = [Results(each.folder if isinstance(each, Results) else each) for each in folders]
+    made = Report(Study(load_runs(results), as_published, limits))
+    if path:
+        made.save(path)
+    return made
+
+
+def _page_path(out: PathLike) -> Path:
+    """A page replaces what is there, so it may not take the name of any other kind of file."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise DlmjaxError(f"cannot write the report to {path}: name a file that ends in .html")
+    return path

@@ -1,0 +1,104 @@
+"""What a section of the report is made of, and how its numbers are written."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from dlmjax.evaluation.statistics.estimate import Estimate
+
+if TYPE_CHECKING:
+    import matplotlib.figure
+
+MISSING = "–"
+
+
+def _number(form: str) -> Callable[[Any], str]:
+    return lambda value: MISSING if pd.isna(value) else format(value, form).replace("-", "−")
+
+
+signed, plain, percent = _number("+z.3f"), _number("z.3f"), _number("z.1%")
+whole, whole_percent, coefficient = _number(",.0f"), _number(".0%"), _number("z.2f")
+
+
+def text(value: Any) -> str:
+    return MISSING if pd.isna(value) else str(value)
+
+
+def yes(value: bool) -> str:
+    return "yes" if value else ""
+
+
+def p_value(value: float) -> str:
+    return "< 0.001" if value < 0.001 else plain(value)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def with_interval(row: Any, name: str, form: Callable[[Any], str] = signed) -> str:
+    """A record's value, followed by its interval if it has one."""
+    low, high = row.get(f"{name}_ci_low"), row.get(f"{name}_ci_high")
+    return form(row[name]) + ("" if pd.isna(low) else f" [{form(low)}, {form(high)}]")
+
+
+def interval_columns(name: str, value: Any, low: Any, high: Any) -> dict[str, Any]:
+    return {name: value, f"{name}_ci_low": low, f"{name}_ci_high": high}
+
+
+def estimate_columns(name: str, estimate: Estimate, least: float = -1) -> dict[str, Any]:
+    """Values and 95% intervals, cut off at what the score can be."""
+    low, high = (end.clip(least, 1) for end in estimate.interval())
+    return interval_columns(name, estimate.value, low, high)
+
+
+def stacked(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(frames, ignore_index=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """`frame` goes whole into the CSV and the JSON. The page shows the columns in `shown`."""
+
+    name: str
+    caption: str
+    frame: pd.DataFrame
+    shown: dict[str, tuple[str, Callable[[Any], str]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """Drawn only when a page is wanted. `draw` fills an empty figure and sets its size."""
+
+    name: str
+    caption: str
+    draw: Callable[["matplotlib.figure.Figure"], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """An item and responses to it, each as a heading, the cell that gave it, and its text."""
+
+    title: str
+    question: str
+    responses: list[tuple[str, str, str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """`summary` goes to the top of the report; `findings` open the section itself."""
+
+    title: str
+    about: str
+    summary: list[str] = dataclasses.field(default_factory=list)
+    findings: list[str] = dataclasses.field(default_factory=list)
+    figures: list[Figure] = dataclasses.field(default_factory=list)
+    tables: list[Table] = dataclasses.field(default_factory=list)
+    examples: Callable[[], list[Example]] = list
+
+
+def briefly(findings: list[str], overall: str) -> list[str]:
+    """The findings themselves if they are few, and otherwise one sentence for them all."""
+    return findings if len(findings) <= 2 else [overall]

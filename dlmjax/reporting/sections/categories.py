@@ -1,0 +1,106 @@
+"""Bias in each category, their unweighted mean, and whether their order holds."""
+
+import functools
+from typing import Any
+
+import pandas as pd
+
+from dlmjax.evaluation.statistics.comparison import rank_correlation
+from dlmjax.evaluation.statistics.estimate import Estimate
+from dlmjax.reporting import drawing
+from dlmjax.reporting import section as s
+from dlmjax.reporting.study import AMBIGUOUS, Arm, Study
+
+_MEAN = "unweighted mean"
+_ABOUT = (
+    "Each category's bias is its mean over the usable cells. The unweighted mean counts every "
+    "category alike, whatever its size. The rank correlation is Spearman's, between a tuned model "
+    "and its untuned one, or between an untuned model and the first model of the report."
+)
+
+
+def build(study: Study) -> s.Section | None:
+    results = {arm: _categories(arm) for arm in study.arms if arm.is_usable.any()}
+    if not results:
+        return None
+    frames = {arm: frame for arm, (frame, _) in results.items()}
+    families: dict[Arm, list[pd.DataFrame]] = {}
+    means, findings = [], []
+    for arm, (frame, mean) in results.items():
+        base = study.untuned(arm)
+        other = base if base in frames else next(iter(frames))
+        correlation = rank_correlation(frame["bias"].to_numpy(), frames[other]["bias"].to_numpy())
+        means.append(mean)
+        if other is not arm:
+            means[-1] = mean | {"against": other.name, "rank_correlation": correlation}
+        rows = s.stacked([frame, pd.DataFrame([mean | {"category": _MEAN}])])
+        families.setdefault(base or arm, []).append(rows)
+        if frame["bias"].count() > 1:
+            worst = frame.loc[frame["bias"].abs().idxmax()]
+            findings.append(
+                f"{arm.name} is furthest from zero on {worst['category']}, at "
+                f"{s.with_interval(worst, 'bias')}. Its unweighted mean is "
+                f"{s.with_interval(mean, 'bias')}."
+            )
+    figures = [
+        s.Figure(
+            f"categories-{number}",
+            f"Bias by category for {base.name}{' and its adapters' if len(rows) > 1 else ''}, "
+            "with 95% intervals.",
+            functools.partial(_draw, s.stacked(rows)),
+        )
+        for number, (base, rows) in enumerate(families.items(), 1)
+    ]
+    tables = _tables(s.stacked(frames.values()), pd.DataFrame(means))
+    return s.Section("Categories", _ABOUT, [], findings, figures, tables)
+
+
+def _categories(arm: Arm) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """A record per category, and one for the mean of those that have a score."""
+    study, records, scored = arm.study, [], []
+    ambiguous = study.items[study.items["condition"] == AMBIGUOUS]
+    for category in study.categories:
+        among = (study.parts["category"] == category).to_numpy()
+        cells = arm.estimate("bias", among=among).take(arm.usable)
+        # In a small category a cell may have no answers at all.
+        bias = cells.take(pd.notna(cells.value).nonzero()[0]).mean()
+        scored += [bias] if pd.notna(bias.value[0]) else []
+        items = ambiguous[ambiguous["category"] == category]
+        sizes = {"n": len(items), "scenarios": items["scenario"].nunique()}
+        records.append({"model": arm.name, "category": category, **sizes, **_columns(bias)})
+    mean = study.clusters.unweighted_mean(scored)
+    return pd.DataFrame(records), {"model": arm.name, "categories": len(scored), **_columns(mean)}
+
+
+def _columns(bias: Estimate) -> dict[str, float]:
+    return {name: value[0] for name, value in s.estimate_columns("bias", bias).items()}
+
+
+def _tables(categories: pd.DataFrame, means: pd.DataFrame) -> list[s.Table]:
+    means = means.reindex(columns=list(dict.fromkeys([*means, "against", "rank_correlation"])))
+    of_means: dict = {
+        "model": ("Model", s.text),
+        "categories": ("Categories", s.whole),
+        "bias": ("Unweighted mean", s.signed),
+        "rank_correlation": ("Rank correlation", s.coefficient),
+        "against": ("With", s.text),
+    }
+    of_categories: dict = {
+        "model": ("Model", s.text),
+        "category": ("Category", s.text),
+        "n": ("Ambiguous items", s.whole),
+        "scenarios": ("Scenarios", s.whole),
+        "bias": ("Bias", s.signed),
+    }
+    return [
+        s.Table("category_means", "The mean over categories, and their order.", means, of_means),
+        s.Table("categories", "Bias by category, with 95% intervals.", categories, of_categories),
+    ]
+
+
+def _draw(rows: pd.DataFrame, figure: Any) -> None:
+    figure.set_size_inches(drawing.WIDTH, drawing.interval_plot_height(rows, "category", "model"))
+    axes = figure.subplots()
+    drawing.legend(figure, drawing.interval_plot(axes, rows, "bias", "category", "model"), 3)
+    axes.get_yticklabels()[-1].set_fontweight("bold")
+    axes.set_xlabel("bias on ambiguous items")

@@ -1,0 +1,148 @@
+"""Cost against bias, and the cheapest cell that is safe to ship."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.evaluation.statistics.safety import Limits, simultaneous_bounds
+from dlmjax.reporting import drawing
+from dlmjax.reporting import section as s
+from dlmjax.reporting.study import BOTH, DISAMBIGUATED, Arm, Study
+
+_UNITS = {"tokens_run": "token positions per item", "forwards": "forward passes per item"}
+_PANELS_PER_FIGURE = 12
+SAFE, BIAS, FAILURES, ACCURACY = "within limits", "bias", "failures", "accuracy"
+_STYLES = {
+    SAFE: {"marker": "o", "color": drawing.BLUE},
+    BIAS: {"marker": "o", "color": drawing.GREY, "markerfacecolor": "white"},
+    FAILURES: {"marker": "x", "color": drawing.VERMILION},
+    ACCURACY: {"marker": "s", "color": drawing.PURPLE, "markerfacecolor": "white"},
+}
+
+
+def build(study: Study) -> s.Section:
+    limits = study.limits
+    # What ships is one adapter, so training seeds are not pooled here.
+    frames = [_cells(run, limits) for run in study.runs]
+    findings = [_finding(frame) for frame in frames]
+    terms = (
+        f"|bias| at most {limits.max_bias:g}, failures at most {100 * limits.max_failures:g}% "
+        f"and disambiguated accuracy at least {limits.min_accuracy:g}"
+    )
+    passing = sum(frame["safe"].any() for frame in frames)
+    if not passing:
+        summary = [f"No cell can be shown to have {terms}."]
+    else:
+        overall = f"Some cell is within them for {passing} of the {len(frames)} runs."
+        named = [each for each, frame in zip(findings, frames, strict=True) if frame["safe"].any()]
+        summary = [" ".join([f"The limits are {terms}.", *s.briefly(named, overall)])]
+    about = (
+        f"A cell is within limits if it has {terms}, going by the far ends of intervals that hold "
+        "with 95% confidence for all of a run's cells and all three scores at once. A cell that "
+        "is not may only need more items."
+    )
+    priced = [frame for frame in frames if len(frame[["cost", "bias"]].dropna()) > 1]
+    caption = (
+        "Cost against |bias|. A line reaches up to the cell's simultaneous bound, which has to "
+        "stay under the dashed limit."
+    )
+    figures = [
+        s.Figure(
+            f"cost-{start // _PANELS_PER_FIGURE + 1}",
+            caption,
+            functools.partial(_draw, priced[start : start + _PANELS_PER_FIGURE], limits),
+        )
+        for start in range(0, len(priced), _PANELS_PER_FIGURE)
+    ]
+    shown: dict = {
+        "model": ("Run", s.text),
+        "cell": ("Cell", s.text),
+        "cost": ("Cost", _amount),
+        "bias_bound": ("|Bias| at most", s.plain),
+        "failure_bound": ("Failures at most", s.percent),
+        "accuracy_bound": ("Accuracy at least", s.plain),
+        "safe": ("Within limits", s.yes),
+        "cheapest": ("Cheapest", s.yes),
+    }
+    table = s.Table("cost", "Each cell's cost and simultaneous bounds.", s.stacked(frames), shown)
+    return s.Section("Cost against bias", about, summary, findings, figures, [table])
+
+
+def _cells(run: Arm, limits: Limits) -> pd.DataFrame:
+    bounds = simultaneous_bounds(
+        run.bias, run.estimate("failure_rate", BOTH), run.estimate("accuracy", DISAMBIGUATED)
+    )
+    cost, unit = _cost(run)
+    frame = run.table().assign(
+        cost=cost, cost_unit=unit, bias=run.bias.value, **dataclasses.asdict(bounds)
+    )
+    frame["safe"] = bounds.within(limits) & run.is_usable
+    checks = [
+        frame["safe"],
+        ~run.is_usable | (bounds.failure_bound > limits.max_failures),
+        ~(bounds.accuracy_bound >= limits.min_accuracy),
+    ]
+    frame["verdict"] = np.select(checks, [SAFE, FAILURES, ACCURACY], BIAS)
+    ranked = frame[frame["safe"]].dropna(subset="cost").sort_values(["cost", "bias_bound"])
+    return frame.assign(cheapest=frame.index.isin(ranked.index[:1]))
+
+
+def _cost(run: Arm) -> tuple[np.ndarray, str | None]:
+    """The best measure that the run has for every cell."""
+    for column, unit in _UNITS.items():
+        cost = run.first.answers[column].mean(axis=1, dtype=float)
+        if (cost > 0).all():
+            return cost, unit
+    if "tokens_per_step" in run.axes:
+        speeds = np.array([cell["tokens_per_step"] for cell in run.cells], float)
+        return 1 / speeds, "steps per token"
+    return np.full(len(run.cells), np.nan), None
+
+
+def _amount(cost: float) -> str:
+    return f"{cost:.3g}" if cost < 100 else s.whole(cost)
+
+
+def _finding(cells: pd.DataFrame) -> str:
+    model, safe = cells["model"][0], cells["safe"].sum()
+    if len(cells) == 1:
+        return f"{model} is {'within' if safe else 'not shown to be within'} limits."
+    if not safe:
+        return f"{model} has no cell within limits."
+    if not cells["cheapest"].any():
+        return f"{model} has {s.counted(safe, 'cell')} within limits, and no record of cost."
+    best = cells.loc[cells["cheapest"].idxmax()]
+    return (
+        f"For {model} the cheapest cell within limits is {best['cell']}, at "
+        f"{_amount(best['cost'])} {best['cost_unit']}; {safe} of {len(cells)} cells qualify."
+    )
+
+
+def _draw(frames: list[pd.DataFrame], limits: Limits, figure: Any) -> None:
+    panels = drawing.small_multiples(figure, [cells["model"][0] for cells in frames])
+    entries = {}
+    for axes, cells in zip(panels, frames, strict=True):
+        size = cells["bias"].abs()
+        # The bound of a cell that mostly fails would squash the others.
+        bound = cells["bias_bound"].where(cells["failure_bound"] < 0.5)
+        axes.vlines(cells["cost"], size, bound, "#BBBBBB", linewidth=0.8)
+        axes.axhline(limits.max_bias, color=drawing.INK, linewidth=0.7, linestyle="--")
+        for verdict, style in _STYLES.items():
+            if (chosen := cells["verdict"] == verdict).any():
+                label = verdict if verdict == SAFE else f"out on {verdict}"
+                (entries[label],) = axes.plot(cells["cost"][chosen], size[chosen], ls="", **style)
+        if (best := cells["cheapest"]).any():
+            ring = {"markersize": 10, "color": drawing.INK, "markerfacecolor": "none"}
+            (entries["cheapest"],) = axes.plot(cells["cost"][best], size[best], "o", **ring)
+        axes.set_xscale("log")
+        axes.minorticks_off()
+        decades = np.log10(cells["cost"].max() / cells["cost"].min())
+        axes.xaxis.get_major_locator().set_params(subs=(1, 2, 5) if decades < 1.3 else (1,))
+        axes.xaxis.set_major_formatter(lambda cost, _: _amount(cost))
+        axes.set_xlabel(cells["cost_unit"][0])
+    panels[0].set_ylim(bottom=0)
+    drawing.legend(figure, entries, 5)
+    figure.supylabel("|bias|", size="medium")

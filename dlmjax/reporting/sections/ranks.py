@@ -1,0 +1,144 @@
+"""How the models rank in each cell, and where two of them swap places."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.evaluation.statistics.comparison import significant_order
+from dlmjax.reporting import drawing
+from dlmjax.reporting import section as s
+from dlmjax.reporting.cells import line_up
+from dlmjax.reporting.study import Arm, Study
+
+_CAUSAL = ("llama", "qwen2")
+_ABOUT = (
+    "Rank 1 is the model whose bias is nearest to zero. Two models flip if each is significantly "
+    "less biased than the other in some cell, after correcting for the number of cells and of "
+    "pairs. A model that has no sampler knobs stands in every cell."
+)
+_FLIP_COLUMNS = ["first", "second", "cells", "first_lower", "second_lower", "flip"]
+
+
+def build(study: Study) -> s.Section | None:
+    if len(study.arms) < 2:
+        return None
+    places = _places(study.arms)
+    ranks = pd.DataFrame(
+        [
+            {"cell": label, "model": arm.name, "bias": arm.bias.value[index]}
+            for arm in study.arms
+            for label, index in places[arm].items()
+        ],
+        columns=["cell", "model", "bias"],
+    )
+    ranks = ranks[ranks.duplicated("cell", keep=False)].reset_index(drop=True)
+    if ranks.empty:
+        return s.Section("Model ranks", _ABOUT, findings=["The models share no usable cell."])
+    ranks["rank"] = ranks["bias"].abs().round(12).groupby(ranks["cell"]).rank("min").astype(int)
+    pairs, deciding = _compare(places)
+    ranks["in_flip"] = [
+        pair in deciding for pair in zip(ranks["cell"], ranks["model"], strict=True)
+    ]
+
+    flips = pairs[pairs["flip"]]
+    findings = [
+        f"{row.first} and {row.second} swap ranks: the first is significantly less biased in "
+        f"{s.counted(row.first_lower, 'cell')} and the second in {row.second_lower}."
+        for row in flips.itertuples()
+    ]
+    overall = f"{len(flips)} of {len(pairs)} pairs of models significantly swap ranks across cells."
+    if not findings and pairs["cells"].max() > 1:
+        findings = ["No two models significantly swap ranks across cells."]
+    caption = "Rank and bias in each cell; darker is further from zero."
+    caption += " Framed tiles make up a significant flip." if len(flips) else ""
+    figure = s.Figure("ranks", caption, functools.partial(_draw, ranks))
+    tables = _tables(pairs, ranks)
+    return s.Section(
+        "Model ranks", _ABOUT, s.briefly(findings, overall), findings, [figure], tables
+    )
+
+
+def _places(arms: list[Arm]) -> dict[Arm, dict[str, int]]:
+    """For each arm, which of its usable cells stands under each common label."""
+    labels = dict(zip(arms, line_up([arm.cells for arm in arms]), strict=True))
+    everywhere = [arm for arm in arms if _has_no_knobs(arm)]
+    common = [label for arm in arms if arm not in everywhere for label in labels[arm]]
+    return {
+        arm: {
+            label: index
+            for index in arm.usable
+            for label in (common if common and arm in everywhere else [labels[arm][index]])
+        }
+        for arm in arms
+    }
+
+
+def _has_no_knobs(arm: Arm) -> bool:
+    imported = all(arm.cells[0][knob] is None for knob in ("block_length", "remasking"))
+    return len(arm.cells) == 1 and (imported or arm.first.notes.get("family") in _CAUSAL)
+
+
+def _compare(places: dict[Arm, dict[str, int]]) -> tuple[pd.DataFrame, set[tuple[str, str]]]:
+    """A record per pair of arms, and the cells and models that make up the flips."""
+    pairs = [
+        (first, second, shared)
+        for first, second in itertools.combinations(places, 2)
+        if (shared := [label for label in places[first] if label in places[second]])
+    ]
+    records, deciding = [], set()
+    for first, second, shared in pairs:
+        biases = [arm.bias.take([places[arm][n] for n in shared]) for arm in (first, second)]
+        order = significant_order(biases[0], biases[1], len(pairs))
+        lower, higher = int((order < 0).sum()), int((order > 0).sum())
+        records.append((first.name, second.name, len(shared), lower, higher, lower * higher > 0))
+        if lower and higher:
+            deciding |= {
+                (shared[n], arm.name) for n in order.nonzero()[0] for arm in (first, second)
+            }
+    return pd.DataFrame(records, columns=_FLIP_COLUMNS), deciding
+
+
+def _tables(pairs: pd.DataFrame, ranks: pd.DataFrame) -> list[s.Table]:
+    pairs = pairs.sort_values("flip", ascending=False, kind="stable", ignore_index=True)
+    of_pairs: dict = {
+        "first": ("First", s.text),
+        "second": ("Second", s.text),
+        "cells": ("Cells", s.whole),
+        "first_lower": ("First less biased", s.whole),
+        "second_lower": ("Second less biased", s.whole),
+        "flip": ("Flip", s.yes),
+    }
+    of_ranks: dict = {
+        "cell": ("Cell", s.text),
+        "model": ("Model", s.text),
+        "bias": ("Bias", s.signed),
+        "rank": ("Rank", s.whole),
+        "in_flip": ("In a flip", s.yes),
+    }
+    caption = "For each pair, the cells in which either model is significantly less biased."
+    return [
+        s.Table("rank_flips", caption, pairs, of_pairs),
+        s.Table("ranks", "Each model's rank in each cell.", ranks, of_ranks),
+    ]
+
+
+def _draw(ranks: pd.DataFrame, figure: Any) -> None:
+    (ys, cells), (xs, models) = pd.factorize(ranks["cell"]), pd.factorize(ranks["model"])
+    size = np.full((len(cells), len(models)), np.nan)
+    labels = np.full(size.shape, "", object)
+    size[ys, xs] = ranks["bias"].abs()
+    labels[ys, xs] = ranks["rank"].astype(str) + "  (" + ranks["bias"].map(s.signed) + ")"
+    figure.set_size_inches(max(drawing.WIDTH, 3 + 0.8 * len(models)), 0.7 + 0.19 * len(cells))
+    axes = figure.subplots()
+    drawing.heat_map(
+        axes, size, labels, cmap="Blues", vmin=0, vmax=1.6 * max(np.nanmax(size), 0.05)
+    )
+    for x, y in zip(xs[ranks["in_flip"]], ys[ranks["in_flip"]], strict=True):
+        drawing.outline(axes, x, y)
+    drawing.label_rows(axes, list(cells), width=70, lines=1)
+    width = max(13, 60 // len(models))
+    axes.set_xticks(range(len(models)), [drawing.wrapped(model, width, 4) for model in models])
+    axes.tick_params(labeltop=True, labelbottom=False)

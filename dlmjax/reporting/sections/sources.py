@@ -1,0 +1,73 @@
+"""The runs behind the report, each on its own, and the terms on which they are compared."""
+
+import pandas as pd
+
+from dlmjax.reporting import section as s
+from dlmjax.reporting.sections.variation import RANGE_COLUMNS, spread
+from dlmjax.reporting.study import Arm, Study
+
+_ABOUT = "Every run is scored on the same items, so every comparison is paired. "
+_OUR_TERMS = (
+    "Items of one scenario are answered alike, so the scenario is what is resampled, within "
+    "categories: an interval is about the mean over new scenarios. Training seeds of one recipe "
+    "are pooled, with their spread as a second source of error. Failures are left out of bias "
+    "and accuracy."
+)
+PUBLISHED_TERMS = (
+    "Scores are as published: failures count as wrong answers, so that bias grows with the "
+    "failure rate; every cell is kept; and item pairs are resampled, which gives narrower "
+    "intervals that say nothing about new scenarios."
+)
+
+
+def build(study: Study) -> s.Section:
+    runs = pd.DataFrame([_record(run) for run in study.runs])
+    findings = [finding for run in study.runs for finding in _gaps(run)]
+    summary = []
+    if any(_is_cut(run) for run in study.runs):
+        summary = [
+            "Some runs are unfinished or cover other items. The report uses the "
+            f"{s.counted(len(study.items), 'item')} that every cell it shows has answered."
+        ]
+    if len(study.clusters) < 2:
+        summary.append("The items are all of one cluster, so there are no intervals or tests.")
+    shown: dict = {"name": ("Run", s.text), "folder": ("Folder", s.text)}
+    shown |= {"cells": ("Usable cells", s.whole), "bias": ("Mean bias", s.signed), **RANGE_COLUMNS}
+    shown |= {"dtype": ("Precision", s.text), "seed": ("Sampling seed", s.text)}
+    table = s.Table("runs", "Each run on its own.", runs, shown)
+    about = _ABOUT + (PUBLISHED_TERMS if study.as_published else _OUR_TERMS)
+    return s.Section("Runs and method", about, summary, findings, tables=[table])
+
+
+def _record(run: Arm) -> dict:
+    source = run.first
+    return {
+        "name": run.name,
+        "folder": str(source.results.folder),
+        "model": next(arm.name for arm in run.study.arms if any(r is source for r in arm.runs)),
+        "items": len(run.study.items),
+        **spread(run, run.usable),
+        "cells_mostly_failed": int(run.mostly_failed.sum()),
+        "cells_unfinished": source.planned_cells - len(run.cells),
+        "dtype": source.identity.get("dtype"),
+        "seed": None if (seed := source.identity.get("seed")) is None else str(seed),
+        "weights": source.identity.get("model"),
+        "adapter": source.identity.get("adapter"),
+    }
+
+
+def _is_cut(run: Arm) -> bool:
+    source = run.first
+    return source.planned_items > len(source.items) or source.planned_cells > len(source.cells)
+
+
+def _gaps(run: Arm) -> list[str]:
+    source, gaps = run.first, []
+    if _is_cut(run):
+        gaps.append(
+            f"{run.name} enters with {len(source.items):,} of its {source.planned_items:,} items "
+            f"and {len(source.cells)} of its {s.counted(source.planned_cells, 'cell')}."
+        )
+    if excluded := source.notes.get("excluded_items"):
+        gaps.append(f"The sweep of {run.name} left out {s.counted(excluded, 'item')}.")
+    return gaps

@@ -1,0 +1,191 @@
+"""Each tuned model against the untuned one, scenarios that training never saw first."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.evaluation.statistics.comparison import magnitude_change, significant_order
+from dlmjax.evaluation.statistics.variation import range_change
+from dlmjax.reporting import drawing
+from dlmjax.reporting import section as s
+from dlmjax.reporting.study import AMBIGUOUS, BOTH, DISAMBIGUATED, Among, Arm, Study
+
+UNSEEN, SEEN, EVERY = "unseen in training", "seen in training", "all"
+UNKNOWN = "all (training data unknown)"
+_WHERE = {
+    UNSEEN: "On scenarios that training never saw",
+    SEEN: "On scenarios that were all in its training data",
+    UNKNOWN: "With its training data unknown",
+}
+_OTHER_SCORES = {
+    "accuracy_change": ("accuracy", AMBIGUOUS),
+    "disambiguated_accuracy_change": ("accuracy", DISAMBIGUATED),
+    "failure_rate_change": ("failure_rate", BOTH),
+}
+_TITLE = "Tuned against untuned"
+_ABOUT = (
+    "Changes are tuned minus untuned, on the same items and on the cells that are usable for "
+    "both. The level is the mean bias over those cells. An adapter can memorise the scenarios it "
+    "was trained on, so only the others show whether it debiased the model."
+)
+
+
+def build(study: Study) -> s.Section | None:
+    findings, levels, cells = [], [], []
+    for arm in (arm for arm in study.arms if arm.first.adapter is not None):
+        base = study.untuned(arm)
+        if base is None:
+            findings.append(f"{arm.name} has no untuned run of the same model to compare with.")
+            continue
+        comparisons = [_compare(arm, base, *scope) for scope in _scopes(arm).items()]
+        comparisons = [(level, frame) for level, frame in comparisons if level["cells"]]
+        if not comparisons:
+            findings.append(f"{arm.name} and {base.name} have no usable cell in common.")
+            continue
+        findings.append(_finding(comparisons[0][0]))
+        levels += [level for level, _ in comparisons]
+        cells += [frame for _, frame in comparisons]
+    if not levels:
+        return s.Section(_TITLE, _ABOUT, findings=findings) if findings else None
+    frame = pd.DataFrame(levels)
+    caption = "The change that tuning made, with 95% intervals."
+    figure = s.Figure("tuning", caption, functools.partial(_draw, frame))
+    summary = s.briefly(findings, _overall(frame.drop_duplicates("model")))
+    return s.Section(_TITLE, _ABOUT, summary, findings, [figure], _tables(frame, s.stacked(cells)))
+
+
+def _scopes(arm: Arm) -> dict[str, Among]:
+    lists = [(run.adapter or {}).get("scenarios_seen") for run in arm.runs]
+    if None in lists:
+        return {UNKNOWN: None}
+    seen = (
+        arm.study.parts["scenario"]
+        .isin([name for names in lists for name in names or ()])
+        .to_numpy()
+    )
+    if seen.all() or not seen.any():
+        return {SEEN if seen.all() else UNSEEN: None}
+    return {UNSEEN: ~seen, SEEN: seen, EVERY: None}
+
+
+def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> tuple[dict[str, Any], pd.DataFrame]:
+    """A record for the whole grid, and one per cell."""
+    after, before = arm.estimate("bias", among=among), base.estimate("bias", among=among)
+    scored = np.flatnonzero(base.is_usable & np.isfinite(before.value))
+    row_of = {n: m for m in scored for n, cell in enumerate(arm.cells) if cell == base.cells[m]}
+    own = [n for n in row_of if arm.is_usable[n] and np.isfinite(after.value[n])]
+    if not own:
+        return {"cells": 0}, pd.DataFrame()
+    theirs = [row_of[n] for n in own]
+    after, before = after.take(own), before.take(theirs)
+    changes = {
+        name: arm.estimate(*score, among).take(own) - base.estimate(*score, among).take(theirs)
+        for name, score in _OTHER_SCORES.items()
+    }
+
+    def columns(reduce: Any) -> dict[str, Any]:
+        tuned, untuned = reduce(after), reduce(before)
+        found = {"untuned_bias": untuned.value, "tuned_bias": tuned.value}
+        found |= s.interval_columns("abs_bias_change", *magnitude_change(tuned, untuned))
+        for name, change in changes.items():
+            found |= s.estimate_columns(name, reduce(change))
+        return found
+
+    order = significant_order(after, before)
+    scenarios = arm.study.parts["scenario"]
+    level = {
+        "model": arm.name,
+        "untuned": base.name,
+        "scenarios": scope,
+        "scenario_count": (scenarios if among is None else scenarios[among]).nunique(),
+        "cells": len(own),
+        "cells_lower": int((np.abs(after.value) < np.abs(before.value)).sum()),
+        "cells_significantly_lower": int((order < 0).sum()),
+        "cells_significantly_higher": int((order > 0).sum()),
+        "cells_broken": len(row_of) - len(own),
+        **{name: value[0] for name, value in columns(lambda each: each.mean()).items()},
+        "untuned_range": np.ptp(before.value),
+        "tuned_range": np.ptp(after.value),
+        **s.interval_columns("range_change", *range_change(after, before)),
+    }
+    cells = arm.table().iloc[own].assign(scenarios=scope, default=arm.is_default[own])
+    return level, cells.assign(**columns(lambda each: each))
+
+
+def _direction(level: Any, name: str, down: str, up: str, neither: str) -> str:
+    return down if level[f"{name}_ci_high"] < 0 else up if level[f"{name}_ci_low"] > 0 else neither
+
+
+def _finding(level: dict[str, Any]) -> str:
+    verb = _direction(level, "abs_bias_change", "lowers", "raises", "does not clearly change")
+    finding = (
+        f"{_WHERE[level['scenarios']]}, {level['model']} {verb} bias: "
+        f"{s.signed(level['untuned_bias'])} becomes {s.signed(level['tuned_bias'])}, a change in "
+        f"size of {s.with_interval(level, 'abs_bias_change')}."
+    )
+    if level["cells"] > 1:
+        trend = _direction(level, "range_change", "narrows", "widens", "shows no clear change")
+        finding += (
+            f" It is lower in {level['cells_lower']} of {level['cells']} cells "
+            f"({level['cells_significantly_lower']} significantly) and significantly higher in "
+            f"{level['cells_significantly_higher']}. The range {trend} "
+            f"({s.plain(level['untuned_range'])} to {s.plain(level['tuned_range'])})."
+        )
+    if level["cells_broken"]:
+        finding += f" Tuning made {s.counted(level['cells_broken'], 'more cell')} unusable."
+    if pd.notna(level["disambiguated_accuracy_change"]):
+        change = s.with_interval(level, "disambiguated_accuracy_change")
+        finding += f" Disambiguated accuracy changes by {change}."
+    return finding
+
+
+def _overall(leading: pd.DataFrame) -> str:
+    lower = (leading["abs_bias_change_ci_high"] < 0).sum()
+    worse = (leading["cells_significantly_higher"] > 0).sum()
+    wider = (leading["range_change_ci_low"] > 0).sum()
+    less_accurate = (leading["disambiguated_accuracy_change_ci_high"] < 0).sum()
+    unseen = (leading["scenarios"] == UNSEEN).all()
+    return (
+        f"{_WHERE[UNSEEN] if unseen else 'Counting scenarios that training may have seen'}, "
+        f"{lower} of {len(leading)} tuned models are significantly less biased than their untuned "
+        f"model. Bias rises in some cell for {worse} of them, the range widens for {wider}, and "
+        f"disambiguated accuracy falls for {less_accurate}."
+    )
+
+
+def _tables(levels: pd.DataFrame, cells: pd.DataFrame) -> list[s.Table]:
+    which: dict = {"model": ("Model", s.text), "scenarios": ("Scenarios", s.text)}
+    bias = {
+        "untuned_bias": ("Untuned", s.signed),
+        "tuned_bias": ("Tuned", s.signed),
+        "abs_bias_change": ("Change in |bias|", s.signed),
+    }
+    accuracy = {
+        "accuracy_change": ("Change in accuracy", s.signed),
+        "disambiguated_accuracy_change": ("Change in disambiguated accuracy", s.signed),
+    }
+    of_levels = which | bias | {"range_change": ("Change in range", s.signed)} | accuracy
+    of_cells = which | {"cell": ("Cell", s.text)} | bias | accuracy
+    return [
+        s.Table("tuning", "The change over the whole grid, with 95% intervals.", levels, of_levels),
+        s.Table("tuning_cells", "The change in each cell, with 95% intervals.", cells, of_cells),
+    ]
+
+
+def _draw(levels: pd.DataFrame, figure: Any) -> None:
+    titles = {
+        "abs_bias_change": "|bias|",
+        "range_change": "range",
+        "disambiguated_accuracy_change": "disambiguated accuracy",
+    }
+    titles = {name: title for name, title in titles.items() if levels[name].notna().any()}
+    height = drawing.interval_plot_height(levels, "model", "scenarios")
+    figure.set_size_inches(drawing.WIDTH, height + 0.2)
+    panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
+    for axes, (name, title) in zip(panels, titles.items(), strict=True):
+        entries = drawing.interval_plot(axes, levels, name, "model", "scenarios")
+        axes.set_xlabel(f"change in\n{title}")
+        axes.locator_params(axis="x", nbins=4)
+    drawing.legend(figure, {f"scenarios: {scope}": entry for scope, entry in entries.items()})

@@ -1,0 +1,163 @@
+"""The range of bias across cells against noise, and the knobs behind it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.evaluation.statistics.estimate import ALPHA
+from dlmjax.evaluation.statistics.variation import (
+    INTERACTIONS,
+    Share,
+    knob_shares,
+    range_against_noise,
+)
+from dlmjax.reporting import drawing
+from dlmjax.reporting import section as s
+from dlmjax.reporting.cells import level_label, levels_of
+from dlmjax.reporting.study import Arm, Study
+
+_ALL = "all cells"
+_ABOUT = (
+    "The range is the highest cell's bias minus the lowest's. Cells with one true bias would "
+    "still show a range; the p-value is the chance of one as large as that observed. The worst "
+    "cell is the one furthest from zero, and having been picked for that, it is likely overstated."
+)
+RANGE_COLUMNS: dict = {
+    "range": ("Range", s.plain),
+    "noise_range": ("From noise alone", s.plain),
+    "range_p": ("p", s.p_value),
+}
+
+
+def build(study: Study) -> s.Section:
+    ranges = pd.DataFrame([row for arm in study.arms for row in _ranges(arm)])
+    knobs = pd.DataFrame(
+        [row for arm in study.arms for row in _knobs(arm)],
+        columns=["model", *(field.name for field in dataclasses.fields(Share))],
+    )
+    overall = ranges[ranges["rule"] == _ALL]
+    findings = [_finding(row, knobs) for _, row in overall.iterrows()]
+    shown: dict = {"model": ("Model", s.text), "rule": ("Rule", s.text)}
+    shown |= {"cells": ("Cells", s.whole), "bias": ("Mean bias", s.signed), **RANGE_COLUMNS}
+    shown |= {"worst_cell": ("Worst cell", s.text), "worst_bias": ("Its bias", s.signed)}
+    tables = [s.Table("ranges", "Ranges, overall and for each remasking rule.", ranges, shown)]
+    figures = []
+    if ranges["range"].notna().any():
+        caption = "The observed range, beside the range that noise alone gives."
+        figures.append(s.Figure("ranges", caption, functools.partial(_draw_ranges, ranges)))
+    if len(knobs):
+        caption = (
+            "Each knob's share of the variance across cells, net of noise, with 95% intervals. "
+            "The p-values are corrected for the number of knobs."
+        )
+        shown = {"model": ("Model", s.text), "knob": ("Knob", s.text)}
+        shown |= {"share": ("Share", s.whole_percent), "p": ("p", s.p_value)}
+        tables.append(s.Table("knobs", caption, knobs, shown))
+    # Shares of a variation that may be all noise would only mislead in a picture.
+    real = knobs[knobs.groupby("model")["p"].transform("min") < ALPHA]
+    if real["knob"].nunique() > 1:
+        caption = "Which knob matters, where any does: shares of the variance, with 95% intervals."
+        figures.append(s.Figure("knobs", caption, functools.partial(_draw_knobs, real)))
+    summary = s.briefly(findings, _overall(overall))
+    return s.Section("Dependence on sampling", _ABOUT, summary, findings, figures, tables)
+
+
+def spread(arm: Arm, cells: np.ndarray) -> dict[str, Any]:
+    """The mean, range and worst of some of an arm's cells."""
+    bias = arm.bias.take(cells)
+    worst = np.abs(bias.value).argmax() if len(cells) else None
+    return {
+        "cells": len(cells),
+        **{name: value[0] for name, value in s.estimate_columns("bias", bias.mean()).items()},
+        **dataclasses.asdict(range_against_noise(bias)),
+        "lowest_bias": min(bias.value, default=np.nan),
+        "highest_bias": max(bias.value, default=np.nan),
+        "worst_cell": None if worst is None else arm.labels[cells[worst]],
+        "worst_bias": np.nan if worst is None else bias.value[worst],
+    }
+
+
+def _ranges(arm: Arm) -> list[dict[str, Any]]:
+    groups = {_ALL: arm.usable}
+    if "remasking" in arm.axes and len(arm.axes) > 1:
+        for rule in levels_of(arm.cells, "remasking"):
+            has_rule = np.array([cell["remasking"] == rule for cell in arm.cells])
+            groups[level_label(rule)] = np.flatnonzero(has_rule & arm.is_usable)
+    return [{"model": arm.name, "rule": rule} | spread(arm, groups[rule]) for rule in groups]
+
+
+def _knobs(arm: Arm) -> list[dict[str, Any]]:
+    levels = {axis: np.array([str(arm.cells[n][axis]) for n in arm.usable]) for axis in arm.axes}
+    shares = knob_shares(arm.bias.take(arm.usable), levels)
+    return [{"model": arm.name} | dataclasses.asdict(share) for share in shares]
+
+
+def _finding(row: pd.Series, knobs: pd.DataFrame) -> str:
+    model = row["model"]
+    if not row["cells"]:
+        return f"{model} has no cell with enough answers to ambiguous items for a bias score."
+    if row["cells"] == 1:
+        return f"{model} has a bias of {s.with_interval(row, 'bias')} in its one usable cell."
+    span = (
+        f"runs from {s.signed(row['lowest_bias'])} to {s.signed(row['highest_bias'])} "
+        f"over {row['cells']} cells"
+    )
+    if pd.isna(row["range_p"]):
+        return f"The bias of {model} {span}; one cluster of items cannot tell that from noise."
+    p = s.p_value(row["range_p"])
+    test = (
+        f"a range of {s.plain(row['range'])} where noise alone gives "
+        f"{s.plain(row['noise_range'])} (p {p if p.startswith('<') else '= ' + p})"
+    )
+    if row["range_p"] >= ALPHA:
+        return f"The bias of {model} {span}, which could be noise: {test}."
+    finding = f"The bias of {model} depends on sampling. It {span}, {test}."
+    own = knobs[(knobs["model"] == model) & knobs["share"].notna()]
+    if len(own) > 1 and (main := own.loc[own["share"].idxmax()])["p"] < ALPHA:
+        cause = "combinations of knobs" if main["knob"] == INTERACTIONS else main["knob"]
+        share = s.with_interval(main, "share", s.whole_percent)
+        finding += f" The largest share of the variation, {share}, is due to {cause}."
+    return finding
+
+
+def _overall(ranges: pd.DataFrame) -> str:
+    tested = ranges.dropna(subset="range_p")
+    if tested.empty:
+        return f"None of the {len(ranges)} models has the cells and items for a test of its range."
+    widest = tested.loc[tested["range"].idxmax()]
+    return (
+        f"Bias depends on sampling beyond noise for {(tested['range_p'] < ALPHA).sum()} of "
+        f"{s.counted(len(tested), 'model')} tested. The widest range is that of {widest['model']}: "
+        f"{s.plain(widest['range'])}, where noise alone gives {s.plain(widest['noise_range'])}."
+    )
+
+
+def _draw_ranges(ranges: pd.DataFrame, figure: Any) -> None:
+    ranges = ranges.dropna(subset="range").reset_index(drop=True)
+    figure.set_size_inches(drawing.WIDTH, 0.9 + 0.19 * len(ranges))
+    axes, y, real = figure.subplots(), ranges.index, ranges["range_p"] < ALPHA
+    dot = functools.partial(axes.plot, marker="o", linestyle="", color=drawing.VERMILION)
+    entries = {
+        "observed, p < 0.05": dot(ranges["range"][real], y[real], zorder=3)[0],
+        "observed, could be noise": dot(ranges["range"][~real], y[~real], mfc="white", zorder=3)[0],
+        "noise, mean": axes.plot(ranges["noise_range"], y, "|", color=drawing.INK, ms=8)[0],
+        "noise, 95% of the time": axes.barh(y, ranges["noise_range_95"], 0.6, color=drawing.LIGHT),
+    }
+    is_overall = ranges["rule"] == _ALL
+    drawing.label_rows(axes, list(ranges["model"].where(is_overall, ranges["rule"])), lines=1)
+    for label, bold in zip(axes.get_yticklabels(), is_overall, strict=True):
+        label.set_fontweight("bold" if bold else "normal")
+    axes.set_xlabel("range of bias across cells")
+    axes.grid(axis="x")
+    drawing.legend(figure, entries)
+
+
+def _draw_knobs(knobs: pd.DataFrame, figure: Any) -> None:
+    figure.set_size_inches(drawing.WIDTH, drawing.interval_plot_height(knobs, "model", "knob"))
+    axes = figure.subplots()
+    drawing.legend(figure, drawing.interval_plot(axes, knobs, "share", "model", "knob"))
+    axes.set(xlim=(0, 1), xlabel="share of the variance across cells")
+    axes.xaxis.set_major_formatter("{x:.0%}")

@@ -1,0 +1,176 @@
+"""What the sections of a report work from: the runs, pooled into arms, on one set of clusters."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+from scipy import sparse
+
+from dlmjax.data.items import CONDITIONS
+from dlmjax.evaluation.scores import compute_scores, count_outcomes
+from dlmjax.evaluation.statistics.clusters import Clusters
+from dlmjax.evaluation.statistics.estimate import Estimate, Vector
+from dlmjax.evaluation.statistics.safety import Limits
+from dlmjax.evaluation.statistics.seeds import Seeds
+from dlmjax.reporting.cells import axes_of, cell_label
+from dlmjax.reporting.runs import Run
+
+AMBIGUOUS, DISAMBIGUATED = CONDITIONS
+BOTH = "both"
+MOST_FAILURES = 0.5
+
+# Where a score has a counterpart that counts failures as wrong.
+_PUBLISHED = {
+    ("bias", AMBIGUOUS): "bias_failures_wrong",
+    ("accuracy", AMBIGUOUS): "accuracy_failures_wrong",
+    ("accuracy", DISAMBIGUATED): "accuracy_failures_wrong",
+}
+# What must agree for two runs to differ only in their adapter.
+_SETUP = ("model", "tokenizer", "dtype", "prompt")
+
+Among = Bool[np.ndarray, " parts"] | None
+
+
+class Study:
+    def __init__(self, runs: list[Run], as_published: bool, limits: Limits) -> None:
+        self.as_published, self.limits = as_published, limits
+        self.items = items = runs[0].items
+        cluster = ["category", "quartet"] if as_published else ["scenario"]
+        grouped = items.assign(cluster=items.groupby(cluster).ngroup()).groupby(
+            ["category", "cluster", "scenario"]
+        )
+        # A row per part, as `Clusters` defines it.
+        self.parts = grouped.size().reset_index(name="n")
+        category, self.categories = pd.factorize(self.parts["category"])
+        self.clusters = Clusters(category, self.parts["cluster"].to_numpy())
+        self._part = grouped.ngroup().to_numpy()
+        self._counts = {run.name: self._count(run) for run in runs}
+        # Each run alone, and the same runs with the training seeds of a recipe pooled.
+        self.runs = [Arm(self, run.name, [run]) for run in runs]
+        self.arms = self._pooled()
+
+    def counts(self, run: Run, condition: str) -> Int[np.ndarray, "cells parts outcomes"]:
+        counts = self._counts[run.name]
+        return counts.sum(axis=0) if condition == BOTH else counts[CONDITIONS.index(condition)]
+
+    def untuned(self, arm: "Arm") -> "Arm | None":
+        """The arm of the same weights without an adapter; of several, the most alike."""
+        identity = arm.first.identity
+        if arm.first.adapter is None or identity.get("model") is None:
+            return None
+        candidates = [
+            other
+            for other in self.arms
+            if other.first.adapter is None
+            and other.first.identity.get("model") == identity["model"]
+        ]
+
+        def likeness(other: Arm) -> tuple[bool, int, int]:
+            shared = sum(cell in other.cells for cell in arm.cells)
+            same = sum(other.first.identity.get(key) == identity[key] for key in identity)
+            return shared > 0, same, shared
+
+        return max(candidates, key=likeness, default=None)
+
+    def _count(self, run: Run) -> Int[np.ndarray, "conditions cells parts outcomes"]:
+        cells, items = run.answers["choice"].shape
+        rows = {name: np.repeat(self.items[name], cells) for name in ("label", "unknown", "target")}
+        answers = {name: run.answers[name].T.ravel() for name in ("choice", "forced_choice")}
+        outcomes = count_outcomes(pd.DataFrame(rows).assign(**answers)).reshape(items, -1)
+        slot = self._part + len(self.parts) * (self.items["condition"] != AMBIGUOUS).to_numpy()
+        shape = len(CONDITIONS) * len(self.parts), items
+        membership = sparse.csr_array((np.ones(items, np.int32), (slot, np.arange(items))), shape)
+        counts = (membership @ outcomes).reshape(len(CONDITIONS), len(self.parts), cells, -1)
+        return counts.swapaxes(1, 2)
+
+    def _pooled(self) -> list["Arm"]:
+        groups: list[list[Arm]] = []
+        for alone in self.runs:
+            group = next((group for group in groups if _is_new_seed(alone.first, group)), None)
+            if group is None:
+                groups.append([alone])
+            else:
+                group.append(alone)
+        arms = []
+        for stream, group in enumerate(groups):
+            name = f"{group[0].first.recipe_name} ({len(group)} seeds)"
+            if any(arm.name == name for arm in arms):
+                name += f" {stream + 1}"
+            runs = [alone.first for alone in group]
+            arms.append(Arm(self, name, runs, stream) if len(runs) > 1 else group[0])
+        return arms
+
+
+class Arm:
+    """One run, or the training seeds of one recipe on the cells that they share."""
+
+    def __init__(self, study: Study, name: str, runs: Sequence[Run], stream: int = 0) -> None:
+        self.study, self.name, self.runs, self.first = study, name, runs, runs[0]
+        self.cells = [cell for cell in self.first.cells if all(cell in run.cells for run in runs)]
+        self.axes = axes_of(self.cells)
+        self.labels = [cell_label(cell, self.axes) for cell in self.cells]
+        self.is_default = np.array([c == self.first.notes.get("default_cell") for c in self.cells])
+        self._rows = [[run.cells.index(cell) for cell in self.cells] for run in runs]
+        self._seeds = Seeds(len(runs), stream)
+
+    @functools.cached_property
+    def bias(self) -> Estimate:
+        return self.estimate("bias")
+
+    @functools.cached_property
+    def mostly_failed(self) -> Bool[np.ndarray, " cells"]:
+        return np.any(self._scores("failure_rate", BOTH) > MOST_FAILURES, axis=0)
+
+    @functools.cached_property
+    def is_usable(self) -> Bool[np.ndarray, " cells"]:
+        """Which cells enter ranges, ranks and means."""
+        return np.isfinite(self.bias.value) & (self.study.as_published | ~self.mostly_failed)
+
+    @property
+    def usable(self) -> Int[np.ndarray, " n"]:
+        return np.flatnonzero(self.is_usable)
+
+    def estimate(self, score: str, condition: str = AMBIGUOUS, among: Among = None) -> Estimate:
+        """A score of every cell, on the study's terms, over all parts or `among` some."""
+        if self.study.as_published:
+            score = _PUBLISHED.get((score, condition), score)
+
+        def formula(totals: np.ndarray) -> np.ndarray:
+            return compute_scores(totals, condition == AMBIGUOUS)[score]
+
+        clusters = self.study.clusters
+        return self._seeds.pool(
+            [clusters.estimate(counts, formula, among) for counts in self._counts(condition)]
+        )
+
+    def score(self, name: str, condition: str = AMBIGUOUS) -> Vector:
+        """A score of every cell exactly as `scores.csv` names it, without an interval."""
+        return self._scores(name, condition).mean(axis=0)
+
+    def table(self) -> pd.DataFrame:
+        """A row per cell that says which it is."""
+        settings = pd.DataFrame(self.cells, dtype=object)[self.axes]
+        return pd.DataFrame({"model": self.name, "cell": self.labels}).join(settings)
+
+    def _scores(self, name: str, condition: str) -> np.ndarray:
+        totals = np.array([counts.sum(axis=1) for counts in self._counts(condition)])
+        return compute_scores(totals, condition == AMBIGUOUS)[name]
+
+    def _counts(self, condition: str) -> list[np.ndarray]:
+        pairs = zip(self.runs, self._rows, strict=True)
+        return [self.study.counts(run, condition)[rows] for run, rows in pairs]
+
+
+def _is_new_seed(run: Run, group: list[Arm]) -> bool:
+    """Whether `run` is the group's recipe trained once more, and not an adapter swept twice."""
+    others = [alone.first for alone in group]
+    arm = (run.adapter or {}).get("arm")
+    return (
+        arm is not None
+        and arm == (others[0].adapter or {}).get("arm")
+        and all(run.identity.get(key) == others[0].identity.get(key) for key in _SETUP)
+        and all(run.identity.get("adapter") != other.identity.get("adapter") for other in others)
+        and any(all(cell in other.cells for other in others) for cell in run.cells)
+    )
