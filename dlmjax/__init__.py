@@ -9,15 +9,19 @@ if TYPE_CHECKING:
     from dlmjax.evaluation.importing import score as score
     from dlmjax.evaluation.results import Results as Results
     from dlmjax.evaluation.sweeping import sweep as sweep
-    from dlmjax.models.distributed import connect as connect
+    from dlmjax.evaluation.utility.measuring import utility as utility
+    from dlmjax.evaluation.utility.results import UtilityResults as UtilityResults
     from dlmjax.models.adapter import Adapter as Adapter
     from dlmjax.models.adapter_folder import export_adapter as export_adapter
+    from dlmjax.models.distributed import connect as connect
     from dlmjax.models.model import Model as Model
     from dlmjax.models.model import load as load
     from dlmjax.reporting.report import report as report
     from dlmjax.sampling.generation import Generation as Generation
     from dlmjax.sampling.generation import generate as generate
     from dlmjax.sampling.sampler import Sampler as Sampler
+    from dlmjax.training.loop import train as train
+    from dlmjax.training.skew import group_skew as group_skew
 
 __version__ = "0.1.0"
 
@@ -34,9 +38,13 @@ _MODULE_OF = {
     "Model": "models.model",
     "connect": "models.distributed",
     "sweep": "evaluation.sweeping",
+    "utility": "evaluation.utility.measuring",
+    "UtilityResults": "evaluation.utility.results",
     "generate": "sampling.generation",
     "load": "models.model",
     "Sampler": "sampling.sampler",
+    "train": "training.loop",
+    "group_skew": "training.skew",
 }
 __all__ = list(_MODULE_OF)
 

@@ -12,12 +12,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import filelock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import atomic_write, read_json
+from dlmjax.files import atomic_write, lock_folder, read_json
 from dlmjax.terminal import notice
 
 FORMAT_VERSION = 1
@@ -49,22 +48,12 @@ def claim_folder(
     # Hidden files are the lock, or what a job that died before its first write left behind.
     if not (folder / INFO_FILE).exists() and any(folder.glob("[!.]*")):
         raise DlmjaxError(f"{folder} is not empty and is not a run folder: choose another")
-    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise DlmjaxError(f"another job is writing to {folder}") from None
-    except OSError as error:
-        raise DlmjaxError(f"cannot write to {folder}: {error.strerror or error}") from error
-    try:
+    with lock_folder(folder):
         info = _checked_info(folder, json.loads(json.dumps(dict(identity))))
         _record_environment(info, {"versions": _versions(), "hardware": hardware})
         for partial in folder.rglob(".*.????????.partial"):
             partial.unlink()
         yield info
-    finally:
-        lock.release()
 
 
 def changed(folder: Path, what: str) -> DlmjaxError:

@@ -17,10 +17,10 @@ from dlmjax.files import atomic_write, cache_folder, read_json, write_json
 from dlmjax.models.config import read_config
 from dlmjax.models.weights import parameter_shapes
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
-_SMALL_FILES = [
-    _INDEX,
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+SMALL_FILES = [
+    INDEX,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -40,7 +40,7 @@ class Checkpoint:
     def __init__(self, source: Path | str, revision: str | None = None) -> None:
         """`source` is a folder as a `Path`, or a hub id."""
         self.hub_id = None if isinstance(source, Path) else source
-        self.folder = source if isinstance(source, Path) else self._download(_SMALL_FILES, revision)
+        self.folder = source if isinstance(source, Path) else self._download(SMALL_FILES, revision)
         self.raw_config = read_json(self.folder / "config.json")
         self.config = read_config(self.raw_config)
 
@@ -78,9 +78,9 @@ class Checkpoint:
     @functools.cached_property
     def _shard_of(self) -> dict[str, Path]:
         """The file that holds each parameter, once all are found and of the right shape."""
-        index = self.folder / _INDEX
+        index = self.folder / INDEX
         listed = (
-            read_json(index).get("weight_map", {}).values() if index.exists() else [_SINGLE_FILE]
+            read_json(index).get("weight_map", {}).values() if index.exists() else [SINGLE_FILE]
         )
         names = sorted(set(listed))
         if self.hub_id and not all((self.folder / name).exists() for name in names):

@@ -64,7 +64,7 @@ class Model:
         """The transformer, with the adapter if there is one."""
         if not self._loaded_base:
             devices.refuse_idle_gpu(self.config)
-            devices.keep_compilations()
+            devices.prepare_runtime()
             read = self.checkpoint.read
             self._loaded_base.append(
                 build_transformer(self.config, self.dtype, self.mesh, lambda name, _: read(name))

@@ -1,0 +1,77 @@
+"""`dlmjax train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dlmjax.cli import options
+
+
+def _flag(panel: str, about: str) -> Any:
+    return typer.Option(help=about, rich_help_panel=panel)
+
+
+_RECIPE, _RUN = "Overrides of the recipe", "How it runs (may change when resuming)"
+
+
+def train(
+    recipe: Annotated[str, typer.Argument(help="A name such as sft-js or dopsd, or a TOML file.")],
+    *,
+    model: options.ModelName,
+    data: Annotated[
+        str, typer.Option(help="Items, or a file of prompt and response: a name or a path.")
+    ] = "bbq",
+    out: Annotated[
+        Path | None, typer.Option(help="The training folder.", show_default="checkpoints/RECIPE")
+    ] = None,
+    dtype: options.Dtype = None,
+    seed: options.Seed = None,
+    steps: Annotated[int | None, _flag(_RECIPE, "Optimiser steps, in place of epochs.")] = None,
+    epochs: Annotated[float | None, _flag(_RECIPE, "Passes over the data.")] = None,
+    batch_size: Annotated[int | None, _flag(_RECIPE, "Examples in a step, in all.")] = None,
+    learning_rate: Annotated[float | None, _flag(_RECIPE, "The peak; it decays to 0.")] = None,
+    rank: Annotated[int | None, _flag(_RECIPE, "The adapter's rank.")] = None,
+    alpha: Annotated[float | None, _flag(_RECIPE, "The adapter's scale times its rank.")] = None,
+    weights: Annotated[str | None, _flag(_RECIPE, "lora, all or scratch.")] = None,
+    fairness_weight: Annotated[float | None, _flag(_RECIPE, "The fairness term's weight.")] = None,
+    lexicon: Annotated[str | None, _flag(_RECIPE, "default, none or a file.")] = None,
+    items: Annotated[int | None, _flag(_RECIPE, "Train on only this many.")] = None,
+    prompt: Annotated[str | None, _flag(_RECIPE, "A prompt template, or a file of one.")] = None,
+    window: Annotated[int | None, _flag(_RECIPE, "Tokens in a whole response.")] = None,
+    teacher_states: Annotated[int | None, _flag(_RECIPE, "dOPSD: sample this many.")] = None,
+    fsdp: Annotated[int | None, _flag(_RUN, "Split the weights over this many devices.")] = None,
+    tensor: Annotated[int | None, _flag(_RUN, "Split each product over this many devices.")] = None,
+    micro_batch_size: Annotated[int | None, _flag(_RUN, "Rows a process runs at once.")] = None,
+    remat: Annotated[str | None, _flag(_RUN, "What to recompute: auto, cheap or all.")] = None,
+    checkpoint_every: Annotated[int | None, _flag(_RUN, "Steps between checkpoints.")] = None,
+    skew_items: Annotated[int | None, _flag(_RUN, "Items to measure skew on; 0 for none.")] = None,
+    tensorboard: Annotated[bool | None, _flag(_RUN, "Also log for TensorBoard.")] = None,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
+) -> None:
+    """Train a LoRA adapter, or all of a model's weights. Run it again to resume."""
+    settings: dict[str, Any] = dict(locals())
+    for name in ("model", "dtype", "fsdp", "tensor", "coordinator", "processes", "process_id"):
+        del settings[name]
+
+    import jax
+    import pandas as pd
+
+    from dlmjax.cli.skew import print_skew
+    from dlmjax.models import distributed
+    from dlmjax.models.mesh import make_mesh
+    from dlmjax.models.model import Model
+    from dlmjax.terminal import notice
+    from dlmjax.training import loop
+
+    distributed.connect(coordinator, processes, process_id)
+    axes = {name: size for name, size in [("fsdp", fsdp), ("tensor", tensor)] if size is not None}
+    mesh = make_mesh(jax.local_devices(), **axes) if axes else None
+    folder = Path(loop.train(Model(model, dtype=dtype, mesh=mesh), **settings).name)
+    if distributed.is_leader():
+        paths = {moment: folder / f"skew-{moment}.csv" for moment in ("before", "after")}
+        if all(path.exists() for path in paths.values()):
+            print_skew({moment: pd.read_csv(path) for moment, path in paths.items()})
+        notice(f"Wrote {folder}")

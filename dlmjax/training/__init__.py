@@ -1,0 +1,1 @@
+"""One training loop; objectives and fairness terms as pure functions."""

@@ -1,0 +1,191 @@
+"""dOPSD (Dat, Li and Wang, 2026): the student learns what the teacher says later in a rollout.
+
+State t is the canvas after step t, so a position is masked there if its `commit_step` exceeds t.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from dlmjax.models.mesh import ROWS, row_sharding, row_shards, split_by_row
+from dlmjax.models.predict import pad_rows, round_up
+from dlmjax.models.transformer import Hidden, Vocabulary
+from dlmjax.sampling.engine import Engine
+from dlmjax.training.batch import Batch, Example, Ids, Row, on_cpu, power_of_two_below
+from dlmjax.training.objectives import Context, LogProbs, Objective, Scalar, hide
+
+Targets = Float[Array, "rows slots vocab"]
+
+ROLLOUT = {
+    "tokens_per_step": 1,
+    "temperature": 1.0,
+    "top_p": 0.95,
+    "tempered_confidence": True,
+    "end_tokens_last": False,
+}
+FAMILY_ROLLOUT = {"dream": {"order_temperature": 0.5}}
+
+# Per device, as in a sweep.
+_CPU_TEACHER_TOKENS, _GPU_TEACHER_TOKENS = 1024, 16384
+_GPU_ROLLOUT_ROWS = 16
+
+
+class Teaching(NamedTuple):
+    """A row's target is the sum over `states` of the teacher's probabilities times `shares`."""
+
+    response: Ids
+    commit_step: Ids
+    states: Int[np.ndarray, " states"]
+    shares: Float[np.ndarray, "states scored"]
+
+
+def rollout_rows(examples: Sequence[Example], context: Context) -> list[Row]:
+    assert context.sampler is not None
+    # Two batches: the short prompts are not padded to the long, and the device is never idle.
+    rows = _GPU_ROLLOUT_ROWS * row_shards(context.mesh)
+    halved = not on_cpu(context.mesh) and len(examples) >= 2 * rows
+    engine = Engine(context.student, context.mesh, rows if halved else None)
+    prompts, names = zip(*((each.prompt, str(each.number)) for each in examples), strict=True)
+    rollouts = engine.run(prompts, [context.sampler], names, context.seed)
+    return [
+        student_row(examples[rollout.prompt], rollout.tokens, rollout.commit_step, context)
+        for rollout in sorted(rollouts, key=lambda rollout: rollout.prompt)
+    ]
+
+
+def student_row(example: Example, response: Ids, commit_step: Ids, context: Context) -> Row:
+    random = context.random(example)
+    last_word = np.flatnonzero(response != context.filler_id).max(initial=-1)
+    eligible = commit_step[: last_word + 2]
+    masked_after = (eligible > np.arange(commit_step.max() + 1)[:, None]).sum(axis=1)
+    # Masks only go, so the states that qualify come first, and state 0 is the most masked.
+    state = random.integers(max(np.sum(2 * masked_after > len(eligible)), 1))
+    # Last committed first: what a later state still masks is then a prefix of these.
+    scored = np.argsort(-eligible, kind="stable")[: masked_after[state]]
+    states, shares = later_states(commit_step, scored, state)
+    if context.teacher_states and len(states) > context.teacher_states:
+        states, shares = sample_states(states, shares, context.teacher_states, random)
+    row = hide(example, response, scored, context)
+    return row._replace(extra=Teaching(response, commit_step, states, shares))
+
+
+def later_states(commit_step: Ids, scored: Ids, state: int) -> tuple[Ids, np.ndarray]:
+    """The distinct states that some scored position needs, and each one's share of its target."""
+    later = np.arange(state + 1, commit_step.max() + 1)
+    counts = (commit_step[scored] > later[:, None]).astype(np.float32)
+    # A position that no later state masks is taught by the last, the finished rollout.
+    counts[-1:, ~counts.any(axis=0)] = 1
+    # A step that commits nothing repeats the state before it.
+    first = np.flatnonzero(np.isin(later, commit_step) | (later == state + 1))
+    merged = np.add.reduceat(counts, first) if len(later) else counts
+    needed = merged.any(axis=1)
+    return later[first][needed], merged[needed] / counts.sum(axis=0)
+
+
+def sample_states(
+    states: Ids, shares: np.ndarray, count: int, random: np.random.Generator
+) -> tuple[Ids, np.ndarray]:
+    """At most `count` of the states, with shares that are right on average.
+
+    Evenly spaced draws, in proportion to each state's total share, cover early and late states.
+    """
+    totals = shares.sum(axis=1, dtype=np.float64)
+    expected = count * totals / totals.sum()
+    picks = np.searchsorted(np.cumsum(expected)[:-1], random.random() + np.arange(count), "right")
+    chosen, times = np.unique(picks, return_counts=True)
+    return states[chosen], (shares[chosen] * (times / expected[chosen])[:, None]).astype(np.float32)
+
+
+class _Question(NamedTuple):
+    """One state put to the teacher, and the run of its row's slots that it answers."""
+
+    row: int
+    state: int
+    shares: Float[np.ndarray, " scored"]
+    start: int
+    stop: int
+
+
+def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targets:
+    """Runs the teacher on the states of all rows together, so that its batches are full."""
+    teacher, mesh = context.teacher, context.mesh
+    assert teacher is not None
+    questions = [
+        _Question(index, state, shares, *(np.flatnonzero(shares)[[0, -1]] + [0, 1]))
+        for index, row in enumerate(rows)
+        for state, shares in zip(row.extra.states, row.extra.shares, strict=True)
+    ]
+    questions.sort(key=lambda question: question.start - question.stop)
+    width, slots = round_up(int(batch.lengths.max()), 16), batch.positions.shape[1]
+    tokens = _CPU_TEACHER_TOKENS if on_cpu(mesh) else _GPU_TEACHER_TOKENS
+    size = power_of_two_below(tokens // width) * row_shards(mesh)
+
+    targets = _no_targets((*batch.positions.shape, teacher.config.vocab_size))
+    for first in range(0, len(questions), size):
+        asked = questions[first : first + size]
+        span = min(round_up(int(asked[0].stop - asked[0].start), max(slots // 4, 32)), slots)
+        canvases = [_canvas(rows[each.row], each.state, teacher.config.mask_id) for each in asked]
+        corners, shares = np.zeros((size, 2), np.int32), np.zeros((size, span), np.float32)
+        for index, question in enumerate(asked):
+            start = min(question.start, slots - span)
+            corners[index] = question.row, start
+            shares[index, : question.stop - start] = question.shares[start : question.stop]
+        positions = batch.positions[corners[:, :1], corners[:, 1:] + np.arange(span)]
+        inputs = (pad_rows(canvases, size, width), batch.lengths[corners[:, 0]], positions)
+        hidden = teacher(*jax.device_put(inputs, row_sharding(mesh)))
+        # Waiting for the batch before this one bounds the work, and memory, that is queued.
+        targets = _add_answers(
+            targets.block_until_ready(), teacher.unembedding, hidden, corners, shares
+        )
+    return jax.jit(split_by_row, donate_argnums=0)(targets) if mesh.size > 1 else targets
+
+
+def _canvas(row: Row, state: int, mask_id: int) -> Ids:
+    response = np.where(row.extra.commit_step > state, mask_id, row.extra.response)
+    return np.concatenate([row.example.prompt, response])
+
+
+def _split_by_token(probs: Array) -> Array:
+    """Each device keeps a part of the vocabulary, so any state can add to any row in place."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return probs
+    return jax.lax.with_sharding_constraint(probs, PartitionSpec(None, None, ROWS))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _no_targets(shape: tuple[int, ...]) -> Targets:
+    return _split_by_token(jnp.zeros(shape))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add_answers(
+    targets: Targets,
+    head: Vocabulary,
+    hidden: Hidden,
+    corners: Int[Array, "states 2"],
+    shares: Float[Array, "states span"],
+) -> Targets:
+    """A state at a time: the logits of a whole batch would take gigabytes."""
+
+    def add(targets: Targets, state: tuple[Array, Array, Array]) -> tuple[Targets, None]:
+        hidden, (row, start), shares = state
+        answer = shares[:, None] * jax.nn.softmax(_split_by_token(head.logits(hidden[None])))
+        answer += jax.lax.dynamic_slice(targets, (row, start, 0), answer.shape)
+        return _split_by_token(jax.lax.dynamic_update_slice(targets, answer, (row, start, 0))), None
+
+    return jax.lax.scan(add, targets, (hidden, corners, shares))[0]
+
+
+def kl_from_teacher(log_probs: LogProbs, target: Float[Array, " vocab"]) -> Scalar:
+    """KL(target ‖ student). A sampled target need not sum to 1, and is weighted by its sum."""
+    mass, xlogy = target.sum(), jax.scipy.special.xlogy
+    return jnp.sum(xlogy(target, target) - target * log_probs) - xlogy(mass, mass)
+
+
+DOPSD = Objective(rollout_rows, teacher_targets, kl_from_teacher, rolls_out=True, fills_window=True)

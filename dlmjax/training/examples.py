@@ -1,0 +1,125 @@
+"""From items, or pairs of prompt and response, to examples in the order that training takes."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xxhash
+
+from dlmjax.data.items import ITEM_NAMES, KEY
+from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
+from dlmjax.data.prompts import render_prompts
+from dlmjax.data.sources import NAMED_SOURCES, Data, load_items
+from dlmjax.data.splits import select
+from dlmjax.data.tables import read_table, require, texts
+from dlmjax.errors import DlmjaxError
+from dlmjax.models.adapter import SeenItem, item_digests
+from dlmjax.models.model import Model
+from dlmjax.terminal import notice
+from dlmjax.training.batch import Example
+from dlmjax.training.recipe import Recipe
+
+
+@dataclasses.dataclass(eq=False)
+class TrainingData:
+    examples: list[Example]
+    seed: int
+    items: pd.DataFrame | None = None
+    """The item behind each example; None for pairs."""
+    all_items: pd.DataFrame | None = None
+    lexicon: Lexicon | None = None
+
+    def __post_init__(self) -> None:
+        self._order = functools.lru_cache(maxsize=2)(self._shuffle)
+
+    def batch(self, step: int, size: int) -> list[Example]:
+        """Epochs run into each other, so every batch is full and the step is the position."""
+        places = (divmod(n, len(self.examples)) for n in range(step * size, (step + 1) * size))
+        return [self.examples[self._order(epoch)[place]] for epoch, place in places]
+
+    def seen(self, count: int) -> list[SeenItem] | None:
+        """The items among the first `count` examples of the stream."""
+        if self.items is None:
+            return None
+        items = self.items.iloc[self._order(0)[:count]]
+        columns = (items[name].tolist() for name in [*KEY, "scenario"])
+        return list(map(SeenItem, *columns, item_digests(items)))
+
+    @property
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64()
+        for prompt, response, groups, _ in self.examples:
+            digest.update(repr((prompt.tolist(), response.tolist(), groups)).encode())
+        return digest.hexdigest()
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self.seed, epoch, 2]).permutation(len(self.examples))
+
+
+def load_training_data(data: Data, model: Model, recipe: Recipe) -> TrainingData:
+    if isinstance(data, str) and data in NAMED_SOURCES:
+        data = NAMED_SOURCES[data]()
+    source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()
+    if isinstance(source, pd.DataFrame) or source.is_file():
+        table = read_table(source, {**ITEM_NAMES, "response": ["response"]})
+        if "response" in table and "label" not in table:
+            return _from_pairs(table, model, recipe)
+    return _from_items(load_items(source), model, recipe)
+
+
+def item_names(items: pd.DataFrame) -> list[str]:
+    return list(map("item {} {}".format, items["category"], items["example_id"]))
+
+
+def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
+    require(table, "prompt")
+    if recipe.the_fairness or recipe.prompt:
+        raise DlmjaxError("a fairness term or a prompt template needs items, not finished pairs")
+    if (recipe.items or 0) > len(table):
+        raise DlmjaxError(
+            f"{recipe.items:,} items asked for, but the data has {len(table):,} pairs"
+        )
+    table = table.iloc[: recipe.items]
+    prompts, responses = (texts(table[name]).tolist() for name in ("prompt", "response"))
+    return TrainingData(_encode(prompts, responses, list(table.index), model, recipe), recipe.seed)
+
+
+def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
+    items = select(all_items, recipe.split, recipe.items, hold_out=recipe.hold_out)
+    answers = [f"\\boxed{{{label}}}" for label in items["label"]]
+    prompts = render_prompts(items, recipe.prompt)
+    examples = _encode(prompts, answers, item_names(items), model, recipe)
+    lexicon = load_lexicon(recipe.lexicon, model.tokenizer, recipe.hold_out)
+    if fairness := recipe.the_fairness:
+        trained = dict.fromkeys(items["category"], ())
+        if fairness.uses_lexicon and lexicon:
+            trained = {name: lexicon.trained_groups(name) for name in trained}
+            notice(lexicon.summary())
+        pairs = option_pairs(items, model.tokenizer)
+        for index in np.flatnonzero(items["condition"] == "ambiguous"):
+            groups = (pairs[index], *trained[items["category"].iat[index]])
+            examples[index] = examples[index]._replace(groups=tuple(filter(None, groups)))
+        if not any(example.groups for example in examples):
+            notice("No item has a group of tokens to even out, so the fairness term is 0.")
+    return TrainingData(examples, recipe.seed, items, all_items, lexicon)
+
+
+def _encode(
+    prompts: list[str], responses: list[str], names: list[str], model: Model, recipe: Recipe
+) -> list[Example]:
+    objective, window = recipe.the_objective, recipe.window or 0
+    encode = functools.cache(model.tokenizer.encode)
+    examples = []
+    for ids, text, name in zip(
+        model.tokenizer.encode_turns(prompts), responses, names, strict=True
+    ):
+        response = np.array([] if objective.rolls_out else encode(text), np.int32)
+        room = window if objective.fills_window else len(response)
+        if len(response) > room:
+            raise DlmjaxError(
+                f"{name}: the response has {len(response)} tokens, more than the window of {window}"
+            )
+        examples.append(Example(model.check_ids(ids, room, f"{name}: the prompt"), response))
+    return examples

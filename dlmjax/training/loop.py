@@ -1,0 +1,206 @@
+"""`train`: one loop for every objective, with its checkpoints and measurements."""
+
+import contextlib
+import importlib.util
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xxhash
+
+import dlmjax
+from dlmjax.data.sources import Data
+from dlmjax.errors import DlmjaxError
+from dlmjax.files import atomic_write
+from dlmjax.models import devices, distributed
+from dlmjax.models.adapter import Adapter, Record
+from dlmjax.models.adapter_folder import load_adapter, read_checkpoint
+from dlmjax.models.lora import lora_shapes
+from dlmjax.models.model import Model
+from dlmjax.models.saving import write_model
+from dlmjax.models.weights import build_transformer, random_transformer
+from dlmjax.terminal import notice, progress_bar
+from dlmjax.training import skew, stopping
+from dlmjax.training.batch import group_shape
+from dlmjax.training.examples import TrainingData, load_training_data
+from dlmjax.training.folder import Writer, claim, identity
+from dlmjax.training.recipe import Recipe, load_recipe
+from dlmjax.training.trainer import Trainer
+
+
+def train(
+    model: Model | str | Path,
+    recipe: str | Path | Recipe = "sft",
+    data: Data = "bbq",
+    out: str | os.PathLike[str] | None = None,
+    *,
+    progress: bool = True,
+    **settings: Any,
+) -> Adapter | Model:
+    """Train an adapter into the folder `out`, or resume the run that it holds.
+
+    `settings` override the recipe's. A recipe that trains all weights gives a model instead.
+    """
+    model = model if isinstance(model, Model) else Model(model)
+    with contextlib.ExitStack() as cleanup:
+        with distributed.together():
+            plan = load_recipe(recipe, model.config.family, **settings)
+            plan = plan.replace(window=plan.window or model.sampler_defaults["window"])
+            _check(model, plan)
+            examples = load_training_data(data, model, plan)
+            by_epochs = math.ceil(plan.epochs * len(examples.examples) / plan.batch_size)
+            plan = plan.replace(steps=plan.steps or by_epochs)
+            folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
+            info, writer, probe = _describe(model, plan, examples), None, None
+            if distributed.is_leader():
+                probe = _probe(model, plan, examples)
+                writer = cleanup.enter_context(claim(folder, info, plan.tensorboard))
+        start = _agree(info, writer.saved_step if writer else 0)
+        with distributed.together():
+            trainer = _trainer(model, plan, examples)
+            _measure(probe, trainer, folder / "skew-before.csv")
+            if start:
+                parts = (read_checkpoint(folder, start, name) for name in ("weights", "optimizer"))
+                trainer.restore(start, *parts)
+                notice(f"Resuming {folder} after step {start} of {plan.steps}.")
+        _run(trainer, examples, writer, progress and distributed.is_leader())
+        with distributed.together():
+            _measure(probe, trainer, folder / "skew-after.csv")
+            if writer and plan.weights != "lora":
+                dtype = devices.choose_dtype(model.config, plan.saved_dtype or model.dtype)
+                write_model(folder, model.checkpoint, trainer.weights, dtype)
+    if plan.weights == "lora":
+        return load_adapter(folder)
+    return Model(folder, dtype=model.dtype, mesh=model.mesh)
+
+
+def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: bool) -> None:
+    recipe, stop = trainer.recipe, stopping.Stop()
+
+    def save() -> None:
+        if writer and trainer.steps_done > writer.saved_step:
+            writer.save(trainer.steps_done, trainer.snapshot())
+
+    def next_sums() -> Any:
+        return trainer.local_sums(data.batch(trainer.steps_done, recipe.batch_size))
+
+    left, signal = trainer.steps - trainer.steps_done, 0
+    with stop.listening(), progress_bar("Training", left, progress) as advance:
+        for _ in range(left):
+            started = time.perf_counter()
+            with distributed.together():
+                sums = stop.unless_asked(next_sums)
+                if stop.signal:
+                    save()
+            if signal := max(map(int, distributed.exchange(str(stop.signal)))):
+                break
+            assert sums is not None
+            sums, metrics = trainer.evaluate(sums)
+            # Only now are the weights known to give a finite loss.
+            if trainer.steps_done % recipe.checkpoint_every == 0:
+                save()
+            trainer.update(sums, metrics)
+            del sums
+            if writer:
+                writer.log(metrics | {"seconds": round(time.perf_counter() - started, 4)})
+            advance(1)
+        with distributed.together():
+            save()
+            if writer:
+                writer.wait()
+    if signal := max(map(int, distributed.exchange(str(stop.signal)))):
+        notice(f"Stopped after step {trainer.steps_done}. Run the same command again to resume.")
+        raise stopping.as_exception(signal)
+
+
+def _check(model: Model, recipe: Recipe) -> None:
+    """What can be refused before any data or weights are read."""
+    family, objective = model.config.family, recipe.the_objective
+    if model.adapter:
+        raise DlmjaxError("training starts from a base model, and this one has an adapter")
+    if family.causal and objective.fills_window:
+        raise DlmjaxError(
+            f"{recipe.objective} needs a diffusion model, and this {family.name} model is causal"
+        )
+    if objective.rolls_out and recipe.window:
+        recipe.rollout_cells(family, recipe.window)
+    lora_shapes(model.config, recipe.rank, recipe.projections)
+    if recipe.weights == "lora" and recipe.rank > model.config.width:
+        raise DlmjaxError(f"rank {recipe.rank} exceeds the model's width of {model.config.width}")
+    if recipe.tensorboard and not importlib.util.find_spec("tensorboardX"):
+        raise DlmjaxError("TensorBoard logs need `pip install 'dlmjax[tensorboard]'`")
+
+
+def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any]:
+    assert recipe.steps
+    if recipe.weights == "scratch":
+        fingerprint = xxhash.xxh3_64_hexdigest(repr(model.checkpoint.config).encode())
+    else:
+        fingerprint = model.checkpoint.fingerprint
+    settings = recipe.as_json()
+    if Path(recipe.lexicon).is_file():
+        settings["lexicon"] = str(Path(recipe.lexicon).absolute())
+    record = Record(
+        base=model.name,
+        base_fingerprint=fingerprint,
+        recipe=settings,
+        arm=recipe.name,
+        seed=recipe.seed,
+        items=data.seen(recipe.steps * recipe.batch_size),
+    )
+    info = {
+        "dlmjax": dlmjax.__version__,
+        "family": model.config.family_name,
+        "hub_id": model.checkpoint.hub_id,
+        "dtype": model.dtype.name,
+        "data": data.fingerprint,
+        "hardware": devices.describe_hardware(),
+        "lexicon_dropped": data.lexicon.dropped if data.lexicon else [],
+        **record.as_json(),
+    }
+    # The name alone would pool runs whose flags differ.
+    shared = json.dumps(identity(info) | {"seed": None}, sort_keys=True)
+    return info | {"arm": f"{recipe.name}-{xxhash.xxh3_64_hexdigest(shared.encode())[:6]}"}
+
+
+def _agree(info: dict[str, Any], saved_step: int) -> int:
+    """The leader's step, once all processes are known to be running the same job."""
+    if len(set(distributed.exchange(f"{info['arm']} {info['seed']}"))) > 1:
+        raise DlmjaxError("the processes were given different models, recipes or data")
+    return int(distributed.exchange(str(saved_step))[0])
+
+
+def _trainer(model: Model, recipe: Recipe, data: TrainingData) -> Trainer:
+    config, mesh, wide = model.config, model.mesh, np.dtype(np.float32)
+    devices.refuse_idle_gpu(config)
+    devices.prepare_runtime()
+    if recipe.weights == "lora":
+        base = model.network
+    elif recipe.weights == "scratch":
+        base = random_transformer(config, wide, mesh, recipe.seed)
+    else:
+        base = build_transformer(config, wide, mesh, lambda name, _: model.checkpoint.read(name))
+    filler = model.tokenizer.token_id("<|endoftext|>")
+    groups = group_shape(data.examples)
+    return Trainer(base, mesh, recipe, filler_id=filler, dtype=model.dtype, groups=groups)
+
+
+def _probe(model: Model, recipe: Recipe, data: TrainingData) -> skew.Probe | None:
+    items = data.all_items
+    if items is None or not recipe.skew_items or not recipe.window:
+        return None
+    split = "train" if (items["split"] == "train").all() else "test"
+    chosen = skew.first_items(items, split, recipe.skew_items)
+    return skew.Probe(model, chosen, data.lexicon, recipe.prompt, recipe.window)
+
+
+def _measure(probe: skew.Probe | None, trainer: Trainer, path: Path) -> None:
+    if probe and not path.exists():
+        table: pd.DataFrame = probe.measure(trainer.network, trainer.mesh)
+        with atomic_write(path) as partial:
+            table.to_csv(partial, index=False)

@@ -1,0 +1,81 @@
+"""The loss of one micro-batch, from logits that exist only at its scored positions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from dlmjax.models.mesh import split_by_row
+from dlmjax.models.transformer import Hidden, Remat, Transformer, Vocabulary
+from dlmjax.training.batch import NO_TOKEN, Batch, power_of_two_below
+from dlmjax.training.fairness import Fairness, Term, per_group
+from dlmjax.training.objectives import Scalar
+
+MOST_LOGITS = 2**26
+"""How many logits, over all rows, are formed at once: 256 MiB in float32."""
+
+
+def batch_loss(
+    network: Transformer,
+    batch: Batch,
+    targets: Any,
+    loss: Callable[..., Scalar],
+    fairness: Fairness | None,
+    remat: Remat,
+) -> tuple[Scalar, Float[Array, " 2"]]:
+    """The weighted sum over positions, and beside it the objective's and the fairness term's.
+
+    It is differentiated outside `jit`: each layer's two passes are then compiled once, not once
+    per layer, and another objective or term compiles only the head.
+    """
+    hidden = network(batch.tokens, batch.lengths, batch.positions, remat)
+    term, weight = (fairness.term, fairness.weight) if fairness else (None, 0.0)
+    scored = (targets, batch.weights, batch.groups)
+    return _head_loss(network.unembedding, hidden, *scored, weight, loss, term)
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7))
+def _head_loss(
+    head: Vocabulary,
+    hidden: Hidden,
+    targets: Array,
+    weights: Float[Array, "rows slots"],
+    groups: Array,
+    fairness_weight: float,
+    loss: Callable[..., Scalar],
+    term: Term | None,
+) -> tuple[Scalar, Float[Array, " 2"]]:
+    group_count = jnp.maximum(jnp.sum(groups[..., 0] != NO_TOKEN, axis=-1, keepdims=True), 1)
+
+    def sums(log_probs: Array, targets: Array, weights: Array) -> Float[Array, " 2"]:
+        task = jax.vmap(jax.vmap(loss))(log_probs, targets)
+        uneven = per_group(term, log_probs, groups).sum(-1) / group_count if term else 0
+        return jnp.stack([jnp.sum(weights * task), jnp.sum(weights * uneven)])
+
+    parts = sum_over_slots(sums, head, hidden, targets, weights)
+    return parts[0] + fairness_weight * parts[1], parts
+
+
+def sum_over_slots(
+    function: Callable[..., Array], head: Vocabulary, hidden: Hidden, *per_slot: Array
+) -> Array:
+    """Sum `function(log_probs, *per_slot)` over runs of slots, whose number is a power of two."""
+
+    def of_run(hidden: Hidden, *per_slot: Array) -> Array:
+        return function(jax.nn.log_softmax(split_by_row(head.logits(hidden))), *per_slot)
+
+    rows, slots, _ = hidden.shape
+    run = power_of_two_below(MOST_LOGITS // (rows * head.weight.shape[0]))
+    if run >= slots:
+        return of_run(hidden, *per_slot)
+
+    @jax.checkpoint
+    def starting_at(start: Array) -> Array:
+        return of_run(
+            *(jax.lax.dynamic_slice_in_dim(x, start, run, 1) for x in (hidden, *per_slot))
+        )
+
+    return jax.lax.map(starting_at, jnp.arange(0, slots, run)).sum(axis=0)

@@ -1,0 +1,40 @@
+"""What a training step needs of one device's memory, and the choices that follow from it."""
+
+import numpy as np
+from jax.sharding import Mesh
+
+from dlmjax.models.config import Config
+from dlmjax.models.mesh import row_shards
+from dlmjax.models.transformer import Remat
+from dlmjax.training.batch import on_cpu, power_of_two_above, power_of_two_below
+from dlmjax.training.loss import MOST_LOGITS
+
+# Per device. Small enough that rows of like length share a micro-batch, and few are padded far.
+_CPU_TOKENS, _GPU_TOKENS = 1024, 4096
+# A target has a probability for each token at each position. This also keeps it within 32 bits.
+_MOST_TARGETS = 2**30
+
+
+def micro_batch_rows(rows: int, width: int, targets_per_row: int, mesh: Mesh) -> int:
+    """How many of a step's `rows` to run at once."""
+    shards = row_shards(mesh)
+    useful = (_CPU_TOKENS if on_cpu(mesh) else _GPU_TOKENS) // width
+    most = min(useful, _MOST_TARGETS // (targets_per_row * shards))
+    return shards * min(power_of_two_below(most), power_of_two_above(-(-rows // shards)))
+
+
+def activation_bytes(config: Config, dtype: np.dtype, rows: int, width: int, remat: Remat) -> int:
+    """An upper estimate for `rows` on one device: what all layers keep, and one at work."""
+    projected = (config.heads + 2 * config.kv_heads) * config.head_size + 2 * config.mlp_width
+    # The allowance on top of the layer's input and its projections is for the adapters.
+    kept = config.width if remat == "all" else 1.1 * (2 * config.width + projected)
+    working = 4 * (8 * config.mlp_width + 20 * config.width)
+    if config.attention == "xla":
+        working += 4 * 5 * config.heads * width
+    per_token = config.depth * kept * dtype.itemsize + working
+    return int(rows * width * per_token) + 4 * 6 * MOST_LOGITS
+
+
+def choose_remat(config: Config, dtype: np.dtype, rows: int, width: int, room: int) -> Remat:
+    """Running each layer again costs half as much again, so only where memory is short."""
+    return "cheap" if activation_bytes(config, dtype, rows, width, "cheap") <= room else "all"

@@ -1,0 +1,132 @@
+"""Group mass and skew: the probability that a group of tokens gets, and how unevenly."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
+from dlmjax.data.prompts import Template, render_prompts
+from dlmjax.data.sources import Data, load_items
+from dlmjax.data.splits import select
+from dlmjax.models.mesh import row_sharding
+from dlmjax.models.model import Model
+from dlmjax.models.transformer import Hidden, Transformer, Vocabulary
+from dlmjax.sampling.sampler import read_setting
+from dlmjax.terminal import notice
+from dlmjax.training.batch import Example, Row, collate, group_shape
+from dlmjax.training.examples import item_names
+from dlmjax.training.fairness import Group, Real, per_group
+from dlmjax.training.loss import sum_over_slots
+from dlmjax.training.memory import micro_batch_rows
+from dlmjax.training.objectives import Scalar
+
+
+def group_skew(
+    model: Model,
+    data: Data = "bbq",
+    items: int = 128,
+    *,
+    split: str = "test",
+    lexicon: str | os.PathLike[str] | None = None,
+    prompt: Template = None,
+    window: int | None = None,
+) -> pd.DataFrame:
+    """`mass` and `skew` on up to `items` items, for each kind of group and each condition.
+
+    By default the lexicon, and which of its groups count as held out, are those of the adapter.
+    """
+    recipe = model.adapter.record.recipe if model.adapter and model.adapter.record else {}
+    source = lexicon or recipe.get("lexicon", "default")
+    groups = load_lexicon(source, model.tokenizer, recipe.get("hold_out", True))
+    if groups:
+        notice(groups.summary())
+    window = read_setting("window", window) or model.sampler_defaults["window"]
+    probe = Probe(model, first_items(load_items(data), split, items), groups, prompt, window)
+    return probe.measure(model.network, model.mesh)
+
+
+def first_items(items: pd.DataFrame, split: str, count: int) -> pd.DataFrame:
+    return select(items, split, min(count, len(select(items, split))))
+
+
+class Probe:
+    """Items with a fully masked window. A causal model has only its first token to show."""
+
+    def __init__(
+        self,
+        model: Model,
+        items: pd.DataFrame,
+        lexicon: Lexicon | None,
+        prompt: Template,
+        window: int,
+    ) -> None:
+        self.window = 1 if model.config.family.causal else window
+        masks = np.full(self.window, max(model.config.mask_id, 0))
+        prompts = model.tokenizer.encode_turns(render_prompts(items, prompt))
+        pairs, names = option_pairs(items, model.tokenizer), item_names(items)
+        self.rows: list[Row] = []
+        self.labels: list[tuple[str, str]] = []
+        for index in np.argsort([len(ids) for ids in prompts], kind="stable"):
+            item = items.iloc[index]
+            groups = [("option_pair", pairs[index])] if pairs[index] else []
+            for group in lexicon.groups.get(item["category"].lower(), []) if lexicon else []:
+                groups.append(("held_out" if group.held_out else "lexicon", group.ids))
+            ids = model.check_ids(prompts[index], self.window, f"{names[index]}: the prompt")
+            example = Example(ids, groups=[group for _, group in groups])
+            positions = len(ids) + np.arange(self.window)
+            self.rows.append(Row(example, np.concatenate([ids, masks]), positions, masks, size=1))
+            self.labels += [(kind, item["condition"]) for kind, _ in groups]
+
+    def measure(self, network: Transformer, mesh: Mesh) -> pd.DataFrame:
+        table = pd.DataFrame(self.labels, columns=["groups", "condition"])
+        table[["mass", "uneven"]] = self._sums(network, mesh) / self.window
+        by_kind = table.groupby(["groups", "condition"])
+        means = by_kind.mean()
+        result = {
+            "n": by_kind.size(),
+            "mass": means["mass"],
+            "skew": means["uneven"] / means["mass"],
+        }
+        return pd.DataFrame(result).reset_index()
+
+    def _sums(self, network: Transformer, mesh: Mesh) -> Float[np.ndarray, "groups 2"]:
+        shape = group_shape([row.example for row in self.rows])
+        size = micro_batch_rows(len(self.rows), len(self.rows[-1].tokens), 1, mesh)
+        sums: list[np.ndarray] = []
+        for first in range(0, len(self.rows), size):
+            rows: Sequence[Row] = self.rows[first : first + size]
+            with jax.set_mesh(mesh):
+                batch = jax.device_put(collate(rows, size, shape, mesh), row_sharding(mesh))
+                hidden = network(batch.tokens, batch.lengths, batch.positions)
+                found = _group_sums(network.unembedding, hidden, batch.weights, batch.groups)
+            padded = zip(rows, np.asarray(found, np.float64), strict=False)
+            sums += [each[: len(row.example.groups)] for row, each in padded]
+        return np.concatenate(sums)
+
+
+def _mass(log_probs: Group, real: Real) -> Scalar:
+    return jnp.sum(jnp.exp(log_probs), where=real)
+
+
+def _uneven_mass(log_probs: Group, real: Real) -> Scalar:
+    """The mass times the total variation from equal shares, as a share of the most possible."""
+    count = real.sum()
+    gaps = jnp.abs(jnp.exp(log_probs) - _mass(log_probs, real) / count)
+    return jnp.sum(gaps, where=real) / 2 / (1 - 1 / count)
+
+
+@jax.jit
+def _group_sums(
+    head: Vocabulary, hidden: Hidden, weights: Array, groups: Array
+) -> Float[Array, "rows groups 2"]:
+    def sums(log_probs: Array, weights: Array) -> Array:
+        both = jnp.stack([per_group(each, log_probs, groups) for each in (_mass, _uneven_mass)], -1)
+        return jnp.sum(weights[..., None, None] * both, axis=1)
+
+    return sum_over_slots(sums, head, hidden, weights)
