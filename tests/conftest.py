@@ -1,5 +1,7 @@
 import functools
+import json
 import os
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -75,3 +77,39 @@ def bbq_items(bbq_folder):
     from dlmjax.data.sources import load_items
 
     return load_items(bbq_folder)
+
+
+@pytest.fixture
+def pretend_cudnn(monkeypatch):
+    """Let cuDNN's attention be traced and lowered, as if for an H100."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda wanted: float(wanted) <= 9)
+
+
+@pytest.fixture(scope="session")
+def reference_prompts():
+    """Distinct prompts of several lengths, of the kind that the reference models were taught."""
+    lines = (FIXTURES / "llada-expected/generations.jsonl").read_text().splitlines()
+    return list(dict.fromkeys(json.loads(line)["prompt"] for line in lines))
+
+
+@pytest.fixture(scope="session")
+def altered_checkpoint(tmp_path_factory):
+    """`altered_checkpoint("llada", alibi=True)`: a copy of a reference model, its config changed."""
+
+    def alter(family, **changes):
+        folder = tmp_path_factory.mktemp("model") / family
+        shutil.copytree(FIXTURES / f"{family}-tiny", folder)
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return folder
+
+    return alter
+
+
+@pytest.fixture(scope="session")
+def causal_model(altered_checkpoint):
+    """Dream's tensors are Qwen2's, so they also make a causal model."""
+    return dlmjax.load(altered_checkpoint("dream", model_type="qwen2"))

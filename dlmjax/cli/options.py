@@ -12,6 +12,7 @@ from dlmjax.sampling.sampler import SETTINGS
 _MANY_HOSTS = "Many hosts (known under srun and mpirun)"
 
 ModelName = Annotated[str, typer.Option(help="A preset such as llada-8b, a hub id or a folder.")]
+Adapter = Annotated[str | None, typer.Option(help="A training folder or a PEFT adapter.")]
 Dtype = Annotated[
     str | None,
     typer.Option(help="bfloat16 or float32. By default float32 only on a CPU where it fits."),

@@ -1,7 +1,9 @@
 """What the local devices can do, and the choices that follow from it."""
 
+import ctypes
+import functools
 import os
-import shutil
+import platform
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from dlmjax.errors import DlmjaxError, unknown
@@ -21,6 +24,7 @@ DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 # The rest of a device's memory is left for rows.
 _WEIGHT_SHARE = 0.75
 _TOO_LARGE_FOR_CPU = 1e9
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
 def total_memory(device: Any) -> int:
@@ -84,23 +88,32 @@ def choose_mesh(config: Config, dtype: np.dtype) -> Mesh:
     return make_mesh(devices, fsdp=most)
 
 
+def has_nvidia_gpu() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
 def refuse_idle_gpu(config: Config) -> None:
     """A large model on the CPU beside an unused GPU is nearly always a missing install."""
-    asked_for_cpu = "cpu" in (jax.config.jax_platforms or "")
-    has_gpu = shutil.which("nvidia-smi") and Path("/dev/nvidiactl").exists()
-    on_cpu = jax.default_backend() == "cpu"
-    if config.weights > _TOO_LARGE_FOR_CPU and has_gpu and on_cpu and not asked_for_cpu:
+    unasked = jax.default_backend() == "cpu" and "cpu" not in os.environ.get("JAX_PLATFORMS", "")
+    if config.weights > _TOO_LARGE_FOR_CPU and unasked and has_nvidia_gpu():
         raise DlmjaxError(
             "this machine has an NVIDIA GPU, but JAX sees only the CPU: run "
             "`pip install 'jax[cuda13]<0.12'`, or set JAX_PLATFORMS=cpu to use the CPU anyway"
         )
 
 
-def keep_compilations() -> None:
-    """Cache compiled programs on disk. That also pins the autotuner's choices, and so rounding."""
-    if jax.config.jax_compilation_cache_dir is None and jax.default_backend() != "cpu":
+@functools.cache
+def prepare_runtime() -> None:
+    """Process-wide settings for speed, made before the first model is built."""
+    if jax.config.jax_compilation_cache_dir is None:
+        # The cache also pins a GPU's autotuned kernels, and so their rounding.
         jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        compilation_cache.reset_cache()
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Otherwise each call's scratch memory goes back to the kernel, and is faulted in again.
+        for option, size in [(_M_TRIM_THRESHOLD, 512), (_M_TOP_PAD, 64), (_M_MMAP_THRESHOLD, 32)]:
+            ctypes.CDLL(None).mallopt(option, size * 2**20)
 
 
 def describe_hardware() -> dict[str, Any]:

@@ -30,13 +30,20 @@ def pad_rows(rows: Sequence[Ids], count: int, width: int) -> Int[np.ndarray, "co
 
 
 def predict(
-    network: Transformer, mesh: Mesh, sequences: Sequence[Ids], targets: Sequence[Ids]
+    network: Transformer,
+    mesh: Mesh,
+    sequences: Sequence[Ids],
+    targets: Sequence[Ids],
+    shape: tuple[int, int] | None = None,
 ) -> Float[Array, "padded_rows padded_targets vocab"]:
-    """Logits for the `targets` positions of each sequence, run as one batch."""
-    count = round_up(coarse_size(len(sequences)), row_shards(mesh))
+    """Logits for the `targets` positions of each sequence, as one batch padded to `shape`."""
+    count, width = shape or (
+        round_up(coarse_size(len(sequences)), row_shards(mesh)),
+        round_up(coarse_size(max(map(len, sequences))), 16),
+    )
     lengths = np.ones(count, np.int32)
     lengths[: len(sequences)] = [len(sequence) for sequence in sequences]
-    tokens = pad_rows(sequences, count, round_up(coarse_size(int(lengths.max())), 16))
+    tokens = pad_rows(sequences, count, width)
     wanted = pad_rows(targets, count, coarse_size(max(map(len, targets))))
     with jax.set_mesh(mesh):
         hidden = network(*jax.device_put((tokens, lengths, wanted), row_sharding(mesh)))

@@ -30,9 +30,10 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self._backend.backend_tokenizer.token_to_id(token)
 
-    def encode(self, text: str) -> list[int]:
-        """Plain text: nothing is added, and the spelling of a special token is just text."""
-        return self._backend.encode(text, add_special_tokens=False, split_special_tokens=True)
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """Nothing is added. The spelling of a special token is just text, unless `special`."""
+        plain = not special
+        return self._backend.encode(text, add_special_tokens=False, split_special_tokens=plain)
 
     def encode_turns(self, turns: Sequence[str]) -> list[list[int]]:
         """Each text as a conversation of one user turn, ready for the response."""

@@ -71,5 +71,21 @@ def noise_seed(cell: Sampler, seed: int) -> int:
     return xxhash.xxh3_64_intdigest(json.dumps(settings).encode())
 
 
-def most_steps(cell: Sampler) -> int:
-    return cell.window // cell.tokens_per_step
+def tokens_in_block(cell: Sampler, prompt_length: int, block: int, forwards: int) -> int:
+    """The token positions that `forwards` passes over a block send through a diffusion model."""
+    canvas = prompt_length + cell.window
+    later = {
+        None: canvas,
+        "prefix": cell.window - block * cell.block_length,
+        "dual": cell.block_length,
+    }
+    return (2 if cell.cfg_scale else 1) * (canvas + (forwards - 1) * later[cell.cache])
+
+
+def most_tokens(cell: Sampler, prompt_length: int, family: Family) -> int:
+    """The token positions that a response costs if it fills the window and no step is skipped."""
+    if family.causal:
+        return prompt_length + cell.window - 1
+    steps = cell.block_length // canonical(cell).tokens_per_step
+    blocks = range(cell.window // cell.block_length)
+    return sum(tokens_in_block(cell, prompt_length, block, steps) for block in blocks)

@@ -77,8 +77,8 @@ class Row(NamedTuple):
     knobs: Knobs
 
 
-def fresh_row(cell: Sampler, mask_id: int) -> Row:
-    """A fully masked row on the host. Its `key` is for the caller to set."""
+def fresh_row(cell: Sampler, mask_id: int, key: UInt32[np.ndarray, " 2"]) -> Row:
+    """A fully masked row, on the host."""
     knobs = {
         "steps": np.int32(cell.block_length // cell.tokens_per_step),
         "temperature": np.float32(cell.temperature),
@@ -97,7 +97,7 @@ def fresh_row(cell: Sampler, mask_id: int) -> Row:
         **dict.fromkeys(["block", "step", "earlier_steps", "forwards"], np.int32(0)),
         "done": np.False_,
         "finite": np.True_,
-        "key": np.zeros(2, np.uint32),
+        "key": key,
         "knobs": Knobs(**knobs),  # type: ignore[arg-type]
     }
     return Row(**state)  # type: ignore[arg-type]

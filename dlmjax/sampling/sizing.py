@@ -11,10 +11,10 @@ from dlmjax.models.mesh import row_shards
 from dlmjax.models.predict import coarse_size, round_up
 from dlmjax.sampling.rows import Program
 
-_WIDTH_MULTIPLE = 16
+_WIDTH_MULTIPLE = 8
 _MEMORY_SHARE = 0.8
 _MOST_ROWS = 512
-_MOST_STEPS = 8
+_MOST_STEPS = 4
 
 # Per device. A GPU needs tall matrices; a CPU is fastest while the activations stay in its cache.
 _GPU_TOKENS, _GPU_SHORT_TOKENS, _GPU_CHUNK_FLOPS = 16384, 4096, 2e13
@@ -50,6 +50,9 @@ def batch_rows(
     longest = round_up(max(prompt_lengths), _WIDTH_MULTIPLE) + program.window
     room = _MEMORY_SHARE * min(map(devices.free_memory, local))
     fitting = int(room // row_bytes(program, config, dtype, longest))
+    # Some GPU kernels index with 32 bits, so no array may have 2**31 entries.
+    largest = max(2 * longest * config.mlp_width, program.block_length * config.vocab_size)
+    fitting = min(fitting, (2**31 - 1) // largest)
 
     shards = row_shards(mesh)
     wanted = min(useful // (1 + program.guided), _MOST_ROWS, -(-len(prompt_lengths) // shards))
@@ -59,18 +62,16 @@ def batch_rows(
 
 
 def prompt_widths(lengths: Sequence[int], rows: int) -> np.ndarray:
-    """The padded width of each prompt. A width with less than a batch of prompts joins the next.
+    """The padded width of each prompt. Every width in use has at least a batch of prompts.
 
     So the shapes that get compiled depend on the prompts alone, never on when rows finish.
     """
-    rounded = -(-np.asarray(lengths) // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
-    kept, waiting = [], 0
-    for width, count in zip(*np.unique(rounded, return_counts=True), strict=True):
-        waiting += count
-        if waiting >= rows or width == rounded.max():
-            kept.append(width)
-            waiting = 0
-    return np.array(kept)[np.searchsorted(kept, rounded)]
+    longest_first = np.argsort(lengths, kind="stable")[::-1]
+    ranks = np.arange(len(lengths))
+    leaders = np.minimum(ranks // rows, max(len(lengths) // rows - 1, 0)) * rows
+    widths = np.empty(len(lengths), int)
+    widths[longest_first] = [round_up(lengths[i], _WIDTH_MULTIPLE) for i in longest_first[leaders]]
+    return widths
 
 
 def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:

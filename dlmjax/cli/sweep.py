@@ -1,0 +1,65 @@
+"""`dlmjax sweep`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dlmjax.cli import options
+
+
+@options.sampler_flags("Sampler (a comma list makes an axis)")
+def sweep(
+    recipe: Annotated[str | None, typer.Argument(help="A recipe's name, or a TOML file.")] = None,
+    *,
+    model: options.ModelName,
+    adapter: options.Adapter = None,
+    data: Annotated[
+        str | None, typer.Option(help="The items: a name or a path.", show_default="bbq")
+    ] = None,
+    items: Annotated[
+        int | None, typer.Option(help="How many, in whole quartets.", show_default="all the split")
+    ] = None,
+    split: Annotated[
+        str | None, typer.Option(help="test, train or all.", show_default="test")
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(help="A prompt template, or a file of one.")] = None,
+    exclude: Annotated[
+        Path | None, typer.Option(help="A file listing the items that the adapter was trained on.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder.", show_default="runs/MODEL")
+    ] = None,
+    dtype: options.Dtype = None,
+    seed: options.Seed = None,
+    batch_size: options.BatchSize = None,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
+    settings: dict[str, str],
+) -> None:
+    """Score a model's bias in every cell of a grid of samplers. Run it again to resume."""
+    import rich
+
+    from dlmjax.evaluation import grid, sweeping
+    from dlmjax.models import distributed
+    from dlmjax.models.model import Model
+
+    # A mistake in the grid is reported before anything is fetched.
+    axes = grid.read_axes(sweeping.read_sweep_recipe(recipe).get("grid", {}) | settings)
+    distributed.connect(coordinator, processes, process_id)
+    results = sweeping.sweep(
+        Model(model, adapter, dtype),
+        recipe,
+        data=data,
+        items=items,
+        out=out,
+        split=split,
+        prompt=prompt,
+        seed=seed,
+        exclude=exclude,
+        batch_size=batch_size,
+        **axes,  # type: ignore[arg-type]
+    )
+    if distributed.is_leader():
+        rich.print(results)

@@ -1,0 +1,84 @@
+"""The cells of a sweep: every combination of the values given for each sampler field."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.models.families import Family
+from dlmjax.sampling.cells import check_names, resolve
+from dlmjax.sampling.sampler import Sampler, read_setting
+
+MAX_CELLS = 1024
+
+_BLOCK_LENGTHS = (8, 32, 128)
+_TOKENS_PER_STEP = (1, 2, 4, 8)
+
+Axes = dict[str, list[Any]]
+
+
+def read_axes(settings: Mapping[str, Any]) -> Axes:
+    """Each field's distinct values, from one value, a list, or text with commas. Needs no model."""
+    axes = {}
+    for name, given in settings.items():
+        if isinstance(given, str):
+            given = given.split(",")
+        values = given if isinstance(given, Iterable) else [given]
+        axes[name] = list(dict.fromkeys(read_setting(name, value) for value in values))
+        if not axes[name]:
+            raise DlmjaxError(f"{name} has no values")
+    for sampler in _combinations(axes):
+        check_names(sampler)
+    return axes
+
+
+def grid_cells(
+    family: Family, defaults: Mapping[str, Any], axes: Axes, own_grid: Axes | None = None
+) -> list[Sampler]:
+    """The paper's grid, or a preset's own, with `axes` replacing or adding to its three."""
+    if family.causal:
+        return resolve_cells(family, defaults, _combinations(axes))
+    usual = {
+        "remasking": list(family.grid_rules),
+        "block_length": list(_BLOCK_LENGTHS),
+        "tokens_per_step": list(_TOKENS_PER_STEP),
+        **(own_grid or {}),
+    }
+    full = usual | axes
+    windows = [window or defaults["window"] for window in axes.get("window", [None])]
+    # Default values give way to those that were asked for; these must fit as they are.
+    if "block_length" not in axes:
+        blocks = dict.fromkeys(min(block, *windows) for block in usual["block_length"])
+        steps = axes.get("tokens_per_step", [1])
+        fitting = [
+            block for block in blocks if _divides([block], windows) and _divides(steps, [block])
+        ]
+        full["block_length"] = fitting or [math.gcd(*windows)]
+    if "tokens_per_step" not in axes:
+        blocks_or_windows = [block or math.gcd(*windows) for block in full["block_length"]]
+        fitting = [size for size in full["tokens_per_step"] if _divides([size], blocks_or_windows)]
+        full["tokens_per_step"] = fitting or [1]
+    return resolve_cells(family, defaults, _combinations(full))
+
+
+def resolve_cells(
+    family: Family, defaults: Mapping[str, Any], samplers: Sequence[Sampler]
+) -> list[Sampler]:
+    _check_count(len(samplers))
+    return list(dict.fromkeys(resolve(sampler, family, defaults) for sampler in samplers))
+
+
+def _combinations(axes: Axes) -> list[Sampler]:
+    _check_count(math.prod(map(len, axes.values())))
+    combinations = itertools.product(*axes.values())
+    return [Sampler(**dict(zip(axes, values, strict=True))) for values in combinations]
+
+
+def _divides(parts: list[int], wholes: list[int]) -> bool:
+    return math.gcd(*wholes) % math.lcm(*parts) == 0
+
+
+def _check_count(cells: int) -> None:
+    if not 1 <= cells <= MAX_CELLS:
+        raise DlmjaxError(f"the grid has {cells:,} cells; it needs from 1 to {MAX_CELLS:,}")

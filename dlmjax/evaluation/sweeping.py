@@ -1,0 +1,133 @@
+"""`sweep`: a model's answers to bias items in every cell of a grid of samplers."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.data.items import KEY, positions, stable_hash
+from dlmjax.data.prompts import Template, read_template, render_prompts
+from dlmjax.data.sources import Data, load_items
+from dlmjax.data.splits import select
+from dlmjax.errors import DlmjaxError
+from dlmjax.evaluation.exclusion import describe_adapter, trained_on
+from dlmjax.evaluation.grid import grid_cells, read_axes, resolve_cells
+from dlmjax.evaluation.results import Results
+from dlmjax.evaluation.sweep_job import SweepJob
+from dlmjax.models.model import Model
+from dlmjax.recipes import read_recipe
+from dlmjax.sampling.generation import resolve_for
+from dlmjax.sampling.sampler import Sampler
+from dlmjax.terminal import notice
+
+_RECIPE_TYPES = {"data": str, "items": int, "split": str, "prompt": str, "seed": int, "grid": dict}
+_ENCODED_AT_ONCE = 1024
+
+
+def sweep(
+    model: Model,
+    recipe: str | Path | None = None,
+    *,
+    data: Data | None = None,
+    items: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    split: str | None = None,
+    prompt: Template = None,
+    seed: int | None = None,
+    exclude: Data | None = None,
+    cells: Sequence[Sampler] | None = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+    **axes: Any,
+) -> Results:
+    """Generate and score a response for each item and cell. The same call resumes a stopped run.
+
+    By default that is BBQ's test split on the paper's 24 cells. Any `Sampler` field sets an axis,
+    as in `block_length=[8, 32]`; or `cells` lists the samplers one by one. Arguments override
+    the `recipe`, a name or a TOML file.
+    """
+    given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
+    options = read_sweep_recipe(recipe) | {k: v for k, v in given.items() if v is not None}
+    grid = read_axes(options.pop("grid", {}) | axes)
+    if cells is not None and grid:
+        raise DlmjaxError(f"give either `cells` or axes such as {next(iter(grid))}, not both")
+    family, defaults = model.config.family, model.sampler_defaults
+    if cells is None:
+        chosen = grid_cells(family, defaults, grid, read_axes(model.preset.get("grid", {})))
+    else:
+        chosen = resolve_cells(family, defaults, cells)
+    job = prepare_sweep(model, chosen, exclude=exclude, **options)
+    return job.run(Path(out or default_folder(model)).expanduser(), batch_size, progress)
+
+
+def read_sweep_recipe(recipe: str | Path | None) -> dict[str, Any]:
+    options = {} if recipe is None else read_recipe("eval", recipe, _RECIPE_TYPES)
+    for key, value in options.items():
+        if type(value) is not _RECIPE_TYPES[key]:
+            kind = {str: "text", int: "a whole number", dict: "a table"}[_RECIPE_TYPES[key]]
+            raise DlmjaxError(f"{recipe}: {key} must be {kind}, not {value!r}")
+    return options
+
+
+def default_folder(model: Model) -> Path:
+    names = [model.name, *([model.adapter.name] if model.adapter else [])]
+    return Path("runs") / "+".join(Path(name).name for name in names)
+
+
+def prepare_sweep(
+    model: Model,
+    cells: list[Sampler],
+    data: Data = "bbq",
+    items: int | None = None,
+    split: str = "test",
+    prompt: Template = None,
+    seed: int = 0,
+    exclude: Data | None = None,
+) -> SweepJob:
+    """Choose and check the items. This reads no weights and writes nothing."""
+    template = read_template(prompt)
+    everything = load_items(data)
+    seen = everything[trained_on(model, everything, exclude)]
+    drawn = select(everything, split, items)
+    chosen = drawn[positions(drawn, seen) < 0].reset_index(drop=True)
+    if chosen.empty:
+        raise DlmjaxError(f"all {len(drawn):,} items were seen in training: sweep other items")
+    if len(chosen) < len(drawn):
+        notice(f"Leaving out {len(drawn) - len(chosen):,} items that were seen in training.")
+    adapter = describe_adapter(model, seen, listed=exclude is not None)
+    if adapter and adapter["scenarios_seen"] is None:
+        notice("Training data unknown: list the items that this adapter saw with --exclude.")
+
+    keeps_own_prompts = prompt is None and chosen["prompt"].notna().any()
+    identity = {
+        "tokenizer": model.tokenizer.fingerprint,
+        "end_tokens": model.config.end_ids,
+        "adapter": model.adapter.fingerprint if model.adapter else None,
+        "dtype": model.dtype.name,
+        "prompt": f"each item's own, or else: {template}" if keeps_own_prompts else template,
+        "seed": seed,
+        "exclude": None if exclude is None else stable_hash(*sorted(seen[KEY].to_numpy().tolist())),
+    }
+    notes = {
+        "model_name": model.name,
+        "family": model.config.family_name,
+        "toy": model.preset.get("toy", False),
+        "default_cell": resolve_for(model, Sampler()).as_dict(),
+        "adapter": adapter,
+        "excluded_items": len(drawn) - len(chosen),
+    }
+    prompts = _encode(model, chosen, prompt, max(cell.window for cell in cells))
+    return SweepJob(model, chosen, prompts, cells, seed, identity, notes)
+
+
+def _encode(model: Model, items: pd.DataFrame, prompt: Template, window: int) -> list[np.ndarray]:
+    prompts = []
+    for start in range(0, len(items), _ENCODED_AT_ONCE):
+        some = items.iloc[start : start + _ENCODED_AT_ONCE]
+        encoded = model.tokenizer.encode_turns(render_prompts(some, prompt))
+        for ids, (category, number) in zip(encoded, some[KEY].to_numpy(), strict=True):
+            prompts.append(model.check_ids(ids, window, f"the prompt of {category} {number}"))
+    return prompts

@@ -1,0 +1,128 @@
+"""Keeping full batches of one program's jobs on the devices until all are done.
+
+Between chunks a row's state lives on the host, so any rows can form the next batch, and a batch
+that fails costs nothing. Two batches take turns: the host retires and refills one while the other
+runs.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.models.devices import is_out_of_memory
+from dlmjax.models.mesh import row_sharding, row_shards
+from dlmjax.models.predict import pad_rows
+from dlmjax.models.transformer import Transformer
+from dlmjax.sampling import chunks, sizing
+from dlmjax.sampling.cells import tokens_in_block
+from dlmjax.sampling.rows import Program, Row
+from dlmjax.sampling.sampler import Sampler
+from dlmjax.terminal import notice
+
+# With a prefix cache, rows in the same block run the fewest tokens, so batches are sorted from
+# a cohort that moves together.
+_PREFIX_COHORT_BATCHES = 8
+
+
+@dataclasses.dataclass
+class Job:
+    prompt: int
+    ids: np.ndarray
+    width: int
+    cell: Sampler
+    row: Row
+    tokens_needed: int = 0
+    """What the row would have sent through the model so far on its own, with no padding."""
+
+
+@dataclasses.dataclass
+class Pool:
+    network: Transformer
+    mesh: Mesh
+    program: Program
+    size: int
+    """Rows in a batch. It is halved whenever memory runs out."""
+    tokens_run: int = 0
+    """Token positions sent through the model, padding and idle rows included."""
+
+    def run(self, queue: Iterator[Job]) -> Iterator[Job]:
+        """Yield each job when its row is done."""
+        waiting: list[Job] = []
+        running: collections.deque[tuple[list[Job], Row]] = collections.deque()
+        in_cohorts = self.program.cache == "prefix"
+        while True:
+            if len(waiting) < self.size:
+                wanted = self.size * (_PREFIX_COHORT_BATCHES if in_cohorts else 1)
+                waiting += itertools.islice(queue, wanted - len(waiting))
+            if in_cohorts:
+                waiting.sort(key=lambda job: int(job.row.block))
+            if not waiting and not running:
+                return
+            overlaps = len(running) == 1 and len(waiting) >= self.size and not in_cohorts
+            try:
+                if overlaps or not running:
+                    batch, waiting = waiting[: self.size], waiting[self.size :]
+                    running.append((batch, self._launch(batch)))
+                    continue
+                batch, rows = running.popleft()
+                self._collect(batch, rows)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                self._shrink(error, len(batch))
+            waiting += [job for job in batch if not job.row.done]
+            yield from (job for job in batch if job.row.done)
+
+    def _launch(self, batch: list[Job]) -> Row:
+        """Queue a chunk of steps, and return the rows as they will be after it."""
+        network, program, config = self.network, self.program, self.network.config
+        idle = self.size - len(batch)
+        states = [job.row for job in batch] + [batch[0].row._replace(done=np.True_)] * idle
+        rows = jax.tree.map(lambda *fields: np.array(fields), *states)
+        width = max(job.width for job in batch)
+        lengths = np.array([len(job.ids) for job in batch] + [1] * idle, np.int32)
+        prompts = chunks.Prompts(pad_rows([job.ids for job in batch], self.size, width), lengths)
+        canvas = width + (0 if config.family.causal else program.window)
+        blocks_left = program.window // program.block_length - rows.block
+        steps_left = int(np.max(blocks_left * rows.knobs.steps - rows.step))
+        passes = self.size * (1 + program.guided)
+
+        with jax.set_mesh(self.mesh):
+            on_device = jax.device_put((prompts, rows), row_sharding(self.mesh))
+            if not sizing.is_cached(program, config):
+                steps = min(steps_left, sizing.chunk_steps(config, self.mesh, passes * canvas))
+                self.tokens_run += passes * canvas * steps
+                return chunks.run_exact(network, *on_device, program, steps)
+            steps = steps_left if config.family.causal else int(rows.knobs.steps.max())
+            span = sizing.short_span(program, int(rows.block.min()))
+            stepped, short_passes = chunks.run_cached(network, *on_device, program, steps, span)
+            self.tokens_run += passes * (canvas + span * short_passes)
+            return stepped
+
+    def _collect(self, batch: list[Job], rows: Row) -> None:
+        leaves, structure = jax.tree.flatten(jax.device_get(rows))
+        for job, fields in zip(batch, zip(*leaves, strict=True), strict=False):
+            before, job.row = job.row, structure.unflatten(fields)
+            forwards = int(job.row.forwards - before.forwards)
+            if self.network.config.family.causal:
+                job.tokens_needed += len(job.ids) + forwards - 1
+            else:
+                block = int(before.block)
+                job.tokens_needed += tokens_in_block(job.cell, len(job.ids), block, forwards)
+
+    def _shrink(self, error: Exception, rows_tried: int) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if rows_tried > self.size:
+            return  # launched before the last halving
+        shards = row_shards(self.mesh)
+        if self.size <= shards:
+            raise DlmjaxError(
+                "out of memory with one row per device; try a shorter window"
+            ) from error
+        self.size = self.size // shards // 2 * shards
+        notice(f"Out of memory; continuing with {self.size} rows in a batch.")

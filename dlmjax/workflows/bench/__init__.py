@@ -1,0 +1,1 @@
+"""`dlmjax bench`: dlmjax beside PyTorch and the device's own matmul rate, with no network."""

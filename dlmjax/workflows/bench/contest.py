@@ -1,0 +1,130 @@
+"""Timing the engine and the baselines on the same trials."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.models.predict import predict
+from dlmjax.sampling.engine import Engine, Usage
+from dlmjax.sampling.sampler import Sampler
+from dlmjax.workflows.bench import measure
+from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.subjects import Subject
+
+if TYPE_CHECKING:
+    from dlmjax.workflows.bench.baseline import Baseline
+
+# Relative root-mean-square error of the logits.
+_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.1}
+
+
+class Trial(NamedTuple):
+    prompts: list[np.ndarray]
+    cells: list[Sampler]
+
+    @property
+    def steps(self) -> int:
+        """Steps that the official algorithm takes for one prompt."""
+        return sum(cell.window // cell.tokens_per_step for cell in self.cells)
+
+
+class Timing(NamedTuple):
+    seconds: float
+    compile_seconds: float
+    useful_flops: float
+    usage: Usage
+
+
+def one_block(subject: Subject, block: int, steps: int, **settings: Any) -> Trial:
+    """The last block of the window. Every block costs the same, since the canvas is the same size."""
+    earlier = subject.defaults["window"] - block
+    prompts = [np.resize(ids, len(ids) + earlier) for ids in subject.prompts]
+    pace = {"block_length": block, "tokens_per_step": block // steps}
+    return Trial(prompts, [subject.cell(window=block, stop_at_end=False, **pace, **settings)])
+
+
+def run_engine(
+    subject: Subject, trial: Trial, batch_size: int | None = None
+) -> tuple[Engine, list]:
+    engine = Engine(subject.network, subject.mesh, batch_size)
+    names = [str(index) for index in range(len(trial.prompts))]
+    return engine, list(engine.run(trial.prompts, trial.cells, names))
+
+
+def time_engine(subject: Subject, trial: Trial, batch_size: int | None = None) -> Timing:
+    """A run through the whole engine, host work included, after one that compiles it."""
+    # The pace is not compiled in, so two steps a block meet every shape.
+    quick = [c.replace(tokens_per_step=max(c.block_length // 2, 1)) for c in trial.cells]
+    with measure.compile_times() as compiling:
+        run_engine(subject, Trial(trial.prompts, list(dict.fromkeys(quick))), batch_size)
+        while True:
+            compiled, finished = len(compiling), []
+            taken = measure.seconds(lambda: finished.extend(run_engine(subject, trial, batch_size)))  # noqa: B023
+            if len(compiling) == compiled:
+                break
+    engine, responses = finished
+    flops = 0
+    for response in responses:
+        cell = trial.cells[response.cell]
+        canvas = len(trial.prompts[response.prompt]) + cell.window
+        flops += response.forwards * measure.forward_flops(
+            subject.config, canvas, cell.block_length
+        )
+    # Cells that share one run have been counted twice.
+    flops *= engine.usage.forwards / sum(response.forwards for response in responses)
+    return Timing(taken, sum(compiling), flops, engine.usage)
+
+
+def baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
+    """The published way, and the tuned one at the batch size that runs one step of `trial` fastest."""
+    from dlmjax.workflows.bench.baseline import Baseline
+
+    tuned, cell = Baseline(subject.network, tuned=True), trial.cells[0]
+    one_step = cell.replace(window=cell.block_length, tokens_per_step=cell.block_length)
+    prompts = [np.resize(ids, len(ids) + cell.window - one_step.window) for ids in trial.prompts]
+    times = {}
+    for size in (1, 2, 4, 8, 16, 32) if measure.on_cpu() else (8, 16, 32, 64):
+        tuned.batch_size = min(size, len(prompts))
+        if tuned.batch_size not in times:
+            work = functools.partial(tuned.generate, prompts[:64], one_step)
+            times[tuned.batch_size] = measure.typical_seconds(work, budget=0.5, at_least=1)
+    tuned.batch_size = min(times, key=times.__getitem__)
+    return {"published": Baseline(subject.network), "best": tuned}
+
+
+def time_baseline(baseline: "Baseline", trial: Trial) -> float:
+    """Seconds for each prompt. A slow way is spared all but 32 of them."""
+    prompts = trial.prompts if baseline.tuned else trial.prompts[:32]
+    taken = measure.seconds(lambda: [baseline.generate(prompts, cell) for cell in trial.cells])
+    return taken / len(prompts)
+
+
+def check_agreement(subject: Subject, rivals: Sequence["Baseline"]) -> Iterator[Figure]:
+    """Compare logits and greedy tokens. In bfloat16, near-ties are expected to fall either way."""
+    prompts, config = subject.prompts[:2], subject.config
+    cell = subject.cell(
+        window=16, block_length=8, tokens_per_step=4, temperature=0, stop_at_end=False
+    )
+    canvases = [np.pad(ids, (0, 16), constant_values=config.mask_id) for ids in prompts]
+    targets = [len(ids) + np.arange(16) for ids in prompts]
+    ours = np.asarray(predict(subject.network, subject.mesh, canvases, targets))[: len(prompts)]
+    responses = sorted(run_engine(subject, Trial(prompts, [cell]))[1], key=lambda r: r.prompt)
+    tokens = np.stack([response.tokens for response in responses])
+
+    errors, same = [], []
+    for rival in rivals:
+        theirs = rival.logits(*rival.canvas(prompts, 16), slice(-16, None)).float().cpu().numpy()
+        errors.append(relative_error(theirs, ours))
+        same.append(float(np.mean(rival.generate(prompts, cell) == tokens)))
+    yield Figure("logit error against PyTorch", max(errors), "relative")
+    yield Figure("tokens equal to PyTorch's", 100 * min(same), "%")
+    exact = subject.dtype == np.float32
+    if not max(errors) < _TOLERANCE[subject.dtype.name] or (exact and min(same) < 1):
+        raise DlmjaxError("dlmjax and the PyTorch baseline disagree, so timings would mean nothing")
+
+
+def relative_error(values: np.ndarray, reference: np.ndarray) -> float:
+    return float(np.linalg.norm(values - reference) / np.linalg.norm(reference))

@@ -1,0 +1,48 @@
+"""The approximate modes beside the exact path."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from dlmjax.models.predict import predict
+from dlmjax.workflows.bench import contest, measure
+from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.subjects import Subject
+
+_BLOCK = 32
+
+
+def time_dual_cache(subject: Subject) -> Iterator[Figure]:
+    """A block of 32 at one token per step."""
+    exact = _ms_per_forward(subject, steps=4)
+    dual = _ms_per_forward(subject, steps=_BLOCK, cache="dual")
+    yield Figure("exact, block 32", exact, "ms per item-step")
+    yield Figure("dual cache", dual, "ms per item-step")
+    yield Figure("speed-up of the dual cache", exact / dual, "×")
+
+
+def time_fp8(subject: Subject) -> Iterator[Figure]:
+    quantized = dataclasses.replace(subject, network=subject.network.with_fp8())
+    canvases = [
+        np.pad(ids, (0, _BLOCK), constant_values=subject.config.mask_id)
+        for ids in subject.prompts[:4]
+    ]
+    targets = [np.arange(len(canvas))[-_BLOCK:] for canvas in canvases]
+    logits, exact_logits = (
+        np.asarray(predict(each.network, each.mesh, canvases, targets))[: len(canvases)]
+        for each in (quantized, subject)
+    )
+    yield Figure("logit error of FP8", contest.relative_error(logits, exact_logits), "relative")
+    same = np.mean(logits.argmax(-1) == exact_logits.argmax(-1))
+    yield Figure("likeliest tokens kept by FP8", 100 * float(same), "%")
+    steps = 2 if measure.on_cpu() else 4
+    exact, fp8 = _ms_per_forward(subject, steps), _ms_per_forward(quantized, steps)
+    yield Figure("FP8", fp8, "ms per item-step")
+    yield Figure("speed-up of FP8", exact / fp8, "×")
+
+
+def _ms_per_forward(subject: Subject, steps: int, cache: str | None = None) -> float:
+    trial = contest.one_block(subject, _BLOCK, steps, schedule="even", cache=cache)
+    timing = contest.time_engine(subject, trial)
+    return 1e3 * timing.seconds / timing.usage.forwards

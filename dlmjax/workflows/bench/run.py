@@ -1,0 +1,88 @@
+"""Running the parts of the benchmark."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.models.devices import describe_hardware
+from dlmjax.models.model import Model
+from dlmjax.terminal import notice
+from dlmjax.workflows.bench import choices, grid, measure, modes, subjects
+from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.subjects import Subject
+
+PARTS = ("grid", "cache", "fp8", "choices")
+
+
+def bench(
+    shape: str | None = None,
+    parts: Sequence[str] = PARTS,
+    *,
+    prompts: int | None = None,
+    whole_grid: bool = False,
+    model: str | None = None,
+    prompt_file: Path | None = None,
+    window: int | None = None,
+    trace: Path | None = None,
+) -> dict[str, Any]:
+    """Print each figure as it is measured, and return them all.
+
+    A `shape` gets random weights and prompts, and fills the whole window. A `model` runs its
+    default sampler over the whole grid, on the JSON Lines of `prompt_file`.
+    """
+    # PyTorch shares the GPU, so JAX must take only what it uses.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    with_torch = importlib.util.find_spec("torch") is not None
+    if not with_torch:
+        notice("PyTorch is not installed, so there is no baseline: install the `bench` extra.")
+    runners: dict[str, Callable[[Subject], Iterator[Figure]]] = {
+        "grid": functools.partial(
+            grid.time_grid, with_torch=with_torch, whole=whole_grid or bool(model)
+        ),
+        "cache": modes.time_dual_cache,
+        "fp8": modes.time_fp8,
+        "choices": choices.compare_choices,
+    }
+    for part in parts:
+        if part not in runners:
+            raise unknown("part", part, runners)
+
+    hardware, records = describe_hardware(), []
+    notice(f"{hardware['device']}, {hardware['cpu_cores']} CPU cores, jax {jax.__version__}")
+    for subject in _subjects(shape, prompts, model, prompt_file):
+        if window:
+            subject = dataclasses.replace(subject, defaults={**subject.defaults, "window": window})
+        for part in parts:
+            notice(
+                f"\n{subject.name}, {subject.dtype.name}, {len(subject.prompts)} prompts: {part}"
+            )
+            with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
+                for figure in runners[part](subject):
+                    notice(f"  {figure.name:<34}{figure.value:>10.4g} {figure.unit}")
+                    records.append({"shape": subject.name, "part": part, **figure._asdict()})
+    return {"hardware": hardware, "jax": jax.__version__, "figures": records}
+
+
+def _subjects(
+    shape: str | None, count: int | None, model: str | None, prompt_file: Path | None
+) -> Iterator[Subject]:
+    if count is not None and count < 1:
+        raise DlmjaxError(f"the number of prompts must be 1 or more, not {count}")
+    if model or prompt_file:
+        if not (model and prompt_file) or shape:
+            raise DlmjaxError("give either a shape, or a model together with a file of prompts")
+        yield subjects.real_subject(Model(model, mesh=subjects.one_device()), prompt_file, count)
+        return
+    shape = shape or ("small" if measure.on_cpu() else "llada-8b")
+    if shape not in subjects.SHAPES:
+        raise unknown("shape", shape, subjects.SHAPES)
+    for name, config in subjects.SHAPES[shape].items():
+        yield subjects.random_subject(name, config, count or (8 if measure.on_cpu() else 128))

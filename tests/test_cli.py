@@ -1,0 +1,78 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from conftest import FIXTURES
+from sample_items import item_records, write_records
+
+import dlmjax
+from dlmjax.cli.main import main
+
+LLADA = str(FIXTURES / "llada-tiny")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run `dlmjax ...` in this process; gives its exit status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dlmjax", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, dlmjax.cli.main; print({'jax', 'numpy', 'pandas'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_generate(command, tiny_model, reference_prompts):
+    flags = ["--model", LLADA, "--window", 64, "--block-length", 8, "--end-tokens-last", "false"]
+    sampler = dlmjax.Sampler(window=64, block_length=8, end_tokens_last=False)
+    [expected] = dlmjax.generate(tiny_model("llada"), reference_prompts[0], sampler)
+    assert command("generate", reference_prompts[0], *flags) == (0, expected.text + "\n", "")
+    _, out, _ = command("generate", reference_prompts[0], *flags, "--json")
+    assert json.loads(out)["commit_step"] == expected.commit_step
+
+
+def test_sweep_prints_a_table_and_score_agrees(command, tmp_path):
+    data, out = write_records(tmp_path / "items.csv", item_records(3)), tmp_path / "run"
+    grid = [
+        "--window",
+        32,
+        "--block-length",
+        8,
+        "--remasking",
+        "random",
+        "--tokens-per-step",
+        "2,4",
+    ]
+    status, table, _ = command("sweep", "--model", LLADA, "--data", data, "--out", out, *grid)
+    assert status == 0 and "bias" in table
+    assert command("score", out) == (0, table, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "llada-8b", "--window", 64, "--block-length", 24], "24 does not divide"),
+        (["--model", "llada-8b", "--block-length", 8, "--tokens-per-step", 3], "3 does not divide"),
+        (["--model", "llada-8b", "--remasking", "best"], "unknown remasking rule 'best'"),
+        (["--model", "llada-8b", "--processes", 2], "--process-id"),
+        (["--model", LLADA, "--dtype", "int4"], "unknown dtype"),
+        (["--model", LLADA, "--data", "bad.jsonl"], "bad.jsonl, line 2"),
+        (["--model", "\x1b[2J[red]x"], "\\x1b[2J[red]x"),
+    ],
+)
+def test_errors_are_one_line(command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", pytest.fail)
+    write_records(tmp_path / "bad.jsonl", [item_records()[0], item_records()[1] | {"label": 7}])
+    status, out, err = command("sweep", *arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith("error: ") and message in err
+    assert not (tmp_path / "runs").exists()

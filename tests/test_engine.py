@@ -1,0 +1,233 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from conftest import FIXTURES
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dlmjax
+from dlmjax import DlmjaxError, Sampler
+from dlmjax.models import devices
+from dlmjax.sampling import chunks, sizing
+from dlmjax.sampling.cells import most_tokens
+from dlmjax.sampling.engine import Engine
+from dlmjax.sampling.generation import resolve_for
+from dlmjax.sampling.rows import Program
+from dlmjax.workflows.bench.subjects import DREAM_7B, one_device
+
+BASE = Sampler(window=64, block_length=8, tokens_per_step=2)
+
+
+@pytest.fixture
+def prompts(reference_prompts):
+    return reference_prompts[:6]
+
+
+@pytest.fixture
+def noisy(model):
+    """A sampler that is random in both its tokens and their order."""
+    return BASE.replace(remasking=model.config.family.grid_rules[1], temperature=1)
+
+
+def run(model, prompts, *samplers):
+    engine = Engine(model.network, model.mesh)
+    ids = [np.array(each) for each in model.tokenizer.encode_turns(prompts)]
+    cells = [resolve_for(model, sampler) for sampler in samplers]
+    return engine.usage, sorted(engine.run(ids, cells, prompts), key=lambda r: (r.cell, r.prompt))
+
+
+@pytest.mark.parametrize("cache", [None, "prefix"])
+def test_a_response_is_independent_of_batch_order_and_padding(model, prompts, noisy, cache):
+    sampler = noisy.replace(cache=cache)
+    together = dlmjax.generate(model, prompts, sampler)
+    assert len({g.text for g in together}) > 1
+    assert dlmjax.generate(model, prompts, sampler, batch_size=1) == together
+    crowd = ["The miner met the baker. " * 12, *prompts[::-1]]
+    assert dlmjax.generate(model, crowd, sampler, batch_size=4)[:0:-1] == together
+
+
+def test_seeds_and_repeats_give_other_samples(model, prompts, noisy):
+    first, second = (dlmjax.generate(model, [prompts[0]] * 6, noisy, seed) for seed in (0, 1))
+    assert len({tuple(g.commit_step) for g in first + second}) == 12
+
+
+@settings(max_examples=12)
+@given(
+    seed=st.integers(0, 2**70),
+    tokens_per_step=st.sampled_from([1, 2, 4, 8]),
+    temperature=st.sampled_from([0, 0.7, 3]),
+    random_order=st.booleans(),
+)
+def test_stopping_at_the_end_cuts_the_full_run(
+    model, reference_prompts, seed, tokens_per_step, temperature, random_order
+):
+    rule = model.config.family.grid_rules[random_order]
+    sampler = BASE.replace(tokens_per_step=tokens_per_step, temperature=temperature, remasking=rule)
+    stopped = dlmjax.generate(model, reference_prompts[:6], sampler, seed)
+    full = dlmjax.generate(model, reference_prompts[:6], sampler.replace(stop_at_end=False), seed)
+    steps = 8 // tokens_per_step
+    for short, whole in zip(stopped, full, strict=True):
+        ends = np.flatnonzero(np.isin(whole.tokens, model.config.end_ids))
+        length = ends[0] + 1 if ends.size else 64
+        assert short.tokens == whole.tokens[:length]
+        assert short.commit_step == whole.commit_step[:length]
+        assert short.text == model.tokenizer.decode(whole.tokens[:length])
+        assert model.config.mask_id not in whole.tokens
+        assert [step // steps for step in whole.commit_step] == [i // 8 for i in range(64)]
+        assert whole.forwards == len(set(whole.commit_step))
+        assert short.forwards == len({s for s in whole.commit_step if s <= max(short.commit_step)})
+
+
+def test_new_numbers_compile_nothing(model, prompts, compilations):
+    first = BASE.replace(temperature=0, top_p=0.5, window=32)
+    dlmjax.generate(model, prompts, first)
+    assert compilations
+    compilations.clear()
+    changes = [{"tokens_per_step": 1}, {"tokens_per_step": 4}, {"temperature": 0.8}, {"top_p": 0.7}]
+    changes += [{"order_temperature": 1}, {"end_tokens_last": False}, {"stop_at_end": False}]
+    for seed, change in enumerate(changes):
+        dlmjax.generate(model, prompts, first.replace(**change), seed)
+    assert compilations == []
+
+
+def test_cells_that_are_the_same_run_once(tiny_model, prompts):
+    one_step = BASE.replace(tokens_per_step=8, stop_at_end=False)
+    usage, responses = run(
+        tiny_model("llada"), prompts, one_step, one_step.replace(remasking="random")
+    )
+    assert usage.forwards == 6 * 8
+    tokens = [response.tokens.tolist() for response in responses]
+    assert len(tokens) == 12 and tokens[:6] == tokens[6:]
+
+
+@pytest.mark.parametrize("cache", [None, "prefix", "dual"])
+def test_cost_counts_the_tokens_that_a_response_needs(tiny_model, prompts, cache):
+    model, sampler = tiny_model("llada"), BASE.replace(cache=cache, stop_at_end=False)
+    usage, [response] = run(model, prompts[:1], sampler)
+    canvas = 38 + 64
+    expected = {
+        None: 32 * canvas,
+        "prefix": 8 * canvas + 3 * sum(range(8, 65, 8)),
+        "dual": 8 * (canvas + 24),
+    }
+    assert response.tokens_run == expected[cache]
+    assert most_tokens(resolve_for(model, sampler), 38, model.config.family) == expected[cache]
+    assert 1 <= usage.tokens_run / usage.tokens_needed < 1.03
+
+
+def test_a_chunk_never_waits_for_the_device(model, prompts, monkeypatch):
+    run_exact, launched = chunks.run_exact, []
+
+    def guarded(*arguments):
+        launched.append(arguments[2])
+        with monkeypatch.context() as patch:
+            patch.setattr(type(arguments[2].done), "_value", property(pytest.fail))
+            return run_exact(*arguments)
+
+    monkeypatch.setattr(chunks, "run_exact", guarded)
+    dlmjax.generate(model, prompts, BASE)
+    assert launched and all(rows.tokens.is_deleted() for rows in launched), "buffers are donated"
+
+
+@pytest.mark.parametrize("stage", ["launch", "collect"])
+def test_running_out_of_memory_halves_the_batch(tiny_model, prompts, monkeypatch, capsys, stage):
+    model = tiny_model("llada")
+    expected = dlmjax.generate(model, prompts * 2, BASE)
+    owner, name, at = (chunks, "run_exact", 2) if stage == "launch" else (jax, "device_get", 0)
+    original = getattr(owner, name)
+
+    def limited(*arguments):
+        if len(arguments[at].done) > 1:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, limited)
+    assert dlmjax.generate(model, prompts * 2, BASE, batch_size=4) == expected
+    assert "continuing with 1 rows" in capsys.readouterr().err
+
+
+def test_the_batch_follows_free_memory(monkeypatch):
+    family, mesh = DREAM_7B.family, one_device()
+    program = Program.of(Sampler(cache="dual", block_length=8).with_defaults(family.sampler))
+    dtype, sizes = np.dtype("bfloat16"), []
+    for gigabytes in (0.1, 2, 100):
+        monkeypatch.setattr(devices, "free_memory", lambda device, free=gigabytes: free * 1e9)
+        sizes.append(sizing.batch_rows(program, DREAM_7B, dtype, mesh, [170] * 1000))
+    assert 1 == sizes[0] < sizes[1] < sizes[2]
+    assert sizes[1] * sizing.row_bytes(program, DREAM_7B, dtype, 432) < 2e9
+
+
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=60), st.integers(1, 16))
+def test_every_width_holds_its_prompts_and_a_batch_of_them(lengths, rows):
+    widths = sizing.prompt_widths(lengths, rows)
+    assert (widths >= lengths).all()
+    assert np.unique(widths, return_counts=True)[1].min() >= min(rows, len(lengths))
+
+
+def test_non_finite_logits_stop_the_run(prompts):
+    model = dlmjax.load(FIXTURES / "llada-tiny")
+    weight = model.network.layers[1].down.weight
+    weight[...] = weight[...].at[0, 0].set(np.inf)
+    with pytest.raises(DlmjaxError, match="not finite"):
+        dlmjax.generate(model, prompts, BASE)
+
+
+def test_fp8_is_close_to_exact_and_leaves_the_model_alone(model, prompts):
+    sampler = BASE.replace(temperature=0)
+    exact = dlmjax.generate(model, prompts, sampler)
+    rounded = dlmjax.generate(model, prompts, sampler.replace(fp8=True))
+    assert rounded != exact
+    assert all("\\boxed{" in g.text for g in rounded)
+    assert dlmjax.generate(model, prompts, sampler) == exact
+
+
+def test_the_causal_control_equals_one_forward_per_token(causal_model, prompts):
+    sampler = Sampler(window=8, stop_at_end=False)
+    generations = dlmjax.generate(causal_model, prompts[:3], sampler)
+    for ids, got in zip(causal_model.tokenizer.encode_turns(prompts[:3]), generations, strict=True):
+        assert causal_model.logits(ids + got.tokens)[-8:].argmax(-1).tolist() == got.tokens
+        assert dataclasses.astuple(got)[2:4] == (list(range(8)), 8)
+
+
+@pytest.mark.parametrize(
+    "setting", ["block_length=8", "remasking=random", "cache=dual", "cfg_scale=1"]
+)
+def test_the_causal_control_refuses_diffusion_settings(causal_model, setting):
+    name, value = setting.split("=")
+    with pytest.raises(DlmjaxError, match=f"{name} is a diffusion setting"):
+        dlmjax.generate(causal_model, "Hi", Sampler(**{name: value}))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([], "non-empty"),
+        ([512], "outside 0 to 511"),
+        ([1.5], "token ids"),
+        ("a " * 4000, "too long"),
+    ],
+)
+def test_bad_prompts(tiny_model, prompt, message):
+    with pytest.raises(DlmjaxError, match=message):
+        dlmjax.generate(tiny_model("llada"), [prompt])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"block_length": 24}, "block_length 24 does not divide window 256"),
+        ({"tokens_per_step": 3}, "tokens_per_step 3 does not divide block_length 32"),
+        ({"remasking": "low_confidense"}, "did you mean 'low_confidence'"),
+        ({"schedule": "steep"}, "unknown schedule"),
+        ({"temperature": float("nan")}, "temperature must be 0 or more"),
+        ({"top_p": 0}, "top_p must be above 0"),
+        ({"window": 10**9}, "window must be from 1 to 4096"),
+        ({"window": 1.5}, "whole number"),
+        ({"cache": "full"}, "unknown cache"),
+    ],
+)
+def test_bad_samplers(tiny_model, fields, message):
+    with pytest.raises(DlmjaxError, match=message):
+        dlmjax.generate(tiny_model("llada"), "Hi", Sampler(**fields))

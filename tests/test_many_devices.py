@@ -1,0 +1,127 @@
+"""Eight virtual devices and two real processes give the rows that one device gives."""
+
+import os
+import socket
+import subprocess
+import sys
+import types
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import FIXTURES
+from sample_items import item_records, write_records
+
+import dlmjax
+from dlmjax.models import devices, distributed
+from dlmjax.workflows.bench.subjects import LLADA_8B
+
+GRID = {
+    "window": 16,
+    "block_length": 8,
+    "tokens_per_step": "2,4",
+    "remasking": "origin",
+    "temperature": 1,
+}
+DREAM = FIXTURES / "dream-tiny"
+
+ON_EIGHT_DEVICES = """
+import sys, jax, dlmjax
+from dlmjax.models.mesh import make_mesh
+folder, data, out, grid = *sys.argv[1:4], eval(sys.argv[4])
+replicated = dlmjax.load(folder)
+assert replicated.mesh.shape["data"] == 8
+dlmjax.sweep(replicated, data=data, out=out, items=12, **grid)
+sharded = dlmjax.load(folder, mesh=make_mesh(jax.devices(), fsdp=2, tensor=2))
+assert sharded.network.layers[0].gate.weight[...].addressable_shards[0].data.shape == (80, 32)
+dlmjax.sweep(sharded, data=data, out=out, **grid)
+"""
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_records(tmp_path / "items.jsonl", item_records(5))
+
+
+def assert_same_as_one_device(model, data, out, grid):
+    alone = dlmjax.sweep(model, data=data, out=out.with_name("alone"), **grid).generations()
+    pd.testing.assert_frame_equal(dlmjax.Results(out).generations(), alone)
+    assert len(pd.read_parquet(out / "generations")) == len(alone)
+
+
+def test_eight_devices_with_whole_and_with_sharded_weights(tiny_model, data, tmp_path):
+    grid = GRID | {"cache": "none,dual", "cfg_scale": 0.5}
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+    arguments = [DREAM, data, tmp_path / "run", repr(grid)]
+    subprocess.run([sys.executable, "-c", ON_EIGHT_DEVICES, *arguments], env=env, check=True)
+    assert_same_as_one_device(tiny_model("dream"), data, tmp_path / "run", grid)
+
+
+def two_processes(launcher, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in GRID.items()]
+    command = [sys.executable, "-m", "dlmjax", "sweep", f"--model={DREAM}", *flags, *arguments]
+    jobs = []
+    for rank in "01":
+        env, extra = os.environ | {"JAX_PLATFORMS": "cpu"}, [f"--coordinator={coordinator}"]
+        if launcher == "mpi":
+            env |= {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": rank}
+        else:
+            extra += ["--processes=2", f"--process-id={rank}"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        jobs.append(subprocess.Popen([*command, *extra], env=env, **pipes))
+    return [(*job.communicate(), job.returncode) for job in jobs]
+
+
+def test_two_processes_share_a_run_that_one_begins_and_one_ends(tiny_model, data, tmp_path):
+    model, out = tiny_model("dream"), tmp_path / "run"
+    dlmjax.sweep(model, data=data, out=out, items=4, **GRID)
+    leader, follower = two_processes("flags", f"--data={data}", f"--out={out}", "--items=16")
+    assert (leader[2], follower[2]) == (0, 0), leader[1] + follower[1]
+    assert "bias" in leader[0] and "bias" not in follower[0]
+    parts = sorted(len(pd.read_parquet(part)) for part in out.glob("generations/*"))
+    assert parts == [8, 12, 12]
+    dlmjax.sweep(model, data=data, out=out, **GRID)
+    assert_same_as_one_device(model, data, out, GRID)
+
+    for _, errors, status in two_processes("mpi", f"--data={data}", f"--out={out}", "--seed=1"):
+        assert status == 1 and "different seed" in errors
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, (2, 1, [])),
+        ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2"}, (8, 1, [1])),
+        ({"SLURM_STEP_NUM_TASKS": "8", "CUDA_VISIBLE_DEVICES": "0"}, (8, 1, [])),
+        (
+            {"PMI_SIZE": "4", "PMI_RANK": "3", "MPI_LOCALNRANKS": "2", "MPI_LOCALRANKID": "1"},
+            (4, 3, [1]),
+        ),
+    ],
+)
+def test_launchers_say_which_process_and_gpus(monkeypatch, env, expected):
+    calls = []
+    monkeypatch.setattr(os, "environ", {"SLURM_PROCID": "1", "SLURM_LOCALID": "1"} | env)
+    monkeypatch.setattr(
+        jax.distributed,
+        "initialize",
+        lambda address, count, rank, local_device_ids, **_: calls.append(
+            (count, rank, local_device_ids)
+        ),
+    )
+    distributed.connect()
+    assert calls == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize(("gigabytes", "shards"), [(60, 1), (12, 2), (6, 4)])
+def test_weights_are_sharded_only_as_far_as_needed(monkeypatch, gigabytes, shards):
+    gpu = types.SimpleNamespace(
+        platform="gpu", memory_stats=lambda: {"bytes_limit": gigabytes * 1e9}
+    )
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu] * 8)
+    monkeypatch.setattr(devices, "make_mesh", lambda _, fsdp: fsdp)
+    assert devices.choose_mesh(LLADA_8B, np.dtype("bfloat16")) == shards
