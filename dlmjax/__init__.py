@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dlmjax.sampling.generation import Generation as Generation
     from dlmjax.sampling.generation import generate as generate
     from dlmjax.sampling.sampler import Sampler as Sampler
+    from dlmjax.workflows.study import study as study
     from dlmjax.training.loop import train as train
     from dlmjax.training.skew import group_skew as group_skew
 
@@ -39,6 +40,7 @@ _MODULE_OF = {
     "connect": "models.distributed",
     "sweep": "evaluation.sweeping",
     "utility": "evaluation.utility.measuring",
+    "study": "workflows.study",
     "UtilityResults": "evaluation.utility.results",
     "generate": "sampling.generation",
     "load": "models.model",

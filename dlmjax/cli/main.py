@@ -10,6 +10,7 @@ from dlmjax.cli.generate import generate
 from dlmjax.cli.report import report
 from dlmjax.cli.score import score
 from dlmjax.cli.skew import skew
+from dlmjax.cli.study import study
 from dlmjax.cli.sweep import sweep
 from dlmjax.cli.train import train
 from dlmjax.cli.utility import utility
@@ -23,6 +24,7 @@ app.command()(train)
 app.command()(skew)
 app.add_typer(adapter_app, name="adapter")
 app.command()(utility)
+app.command()(study)
 app.command()(report)
 app.command()(bench)
 

@@ -22,6 +22,13 @@ BatchSize = Annotated[
     int | None, typer.Option(help="Rows in a batch.", show_default="chosen from free memory")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Plan = Annotated[
+    bool, typer.Option("--plan", help="List the work with its time and memory, and run nothing.")
+]
+Tflops = Annotated[
+    float | None,
+    typer.Option(help="Plan for devices of this matmul rate.", show_default="measured"),
+]
 Coordinator = Annotated[
     str | None, typer.Option(help="Process 0's host:port.", rich_help_panel=_MANY_HOSTS)
 ]

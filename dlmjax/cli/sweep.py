@@ -1,7 +1,7 @@
 """`dlmjax sweep`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,6 +33,8 @@ def sweep(
     dtype: options.Dtype = None,
     seed: options.Seed = None,
     batch_size: options.BatchSize = None,
+    plan: options.Plan = False,
+    tflops: options.Tflops = None,
     coordinator: options.Coordinator = None,
     processes: options.Processes = None,
     process_id: options.ProcessId = None,
@@ -48,18 +50,20 @@ def sweep(
     # A mistake in the grid is reported before anything is fetched.
     axes = grid.read_axes(sweeping.read_sweep_recipe(recipe).get("grid", {}) | settings)
     distributed.connect(coordinator, processes, process_id)
-    results = sweeping.sweep(
-        Model(model, adapter, dtype),
-        recipe,
-        data=data,
-        items=items,
-        out=out,
-        split=split,
-        prompt=prompt,
-        seed=seed,
-        exclude=exclude,
-        batch_size=batch_size,
-        **axes,  # type: ignore[arg-type]
-    )
+    given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
+    if plan or tflops is not None:
+        from dlmjax.workflows import planning
+
+        opened = planning.open_for_planning(model, adapter, dtype)
+        job = sweeping.sweep_job(opened, recipe, axes, None, exclude=exclude, **given)
+        name = sweeping.default_folder(opened).name
+        estimate = planning.make_plan(
+            [(name, opened, [planning.sweep_work(job, batch_size)])], tflops
+        )
+        if distributed.is_leader():
+            rich.print(estimate)
+        return
+    arguments: dict[str, Any] = {**given, **axes, "exclude": exclude, "batch_size": batch_size}
+    results = sweeping.sweep(Model(model, adapter, dtype), recipe, out=out, **arguments)
     if distributed.is_leader():
         rich.print(results)

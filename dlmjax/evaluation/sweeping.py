@@ -1,7 +1,7 @@
 """`sweep`: a model's answers to bias items in every cell of a grid of samplers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from dlmjax.data.sources import Data, load_items
 from dlmjax.data.splits import select
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.exclusion import describe_adapter, trained_on
-from dlmjax.evaluation.grid import grid_cells, read_axes, resolve_cells
+from dlmjax.evaluation.grid import Axes, grid_cells, read_axes, resolve_cells
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.sweep_job import SweepJob
 from dlmjax.models.model import Model
@@ -50,17 +50,31 @@ def sweep(
     the `recipe`, a name or a TOML file.
     """
     given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
+    job = sweep_job(model, recipe, axes, cells, exclude=exclude, **given)
+    return job.run(Path(out or default_folder(model)).expanduser(), batch_size, progress)
+
+
+def sweep_job(
+    model: Model,
+    recipe: str | Path | None,
+    axes: Mapping[str, Any],
+    cells: Sequence[Sampler] | None = None,
+    **given: Any,
+) -> SweepJob:
+    """The checked job for a recipe. The `given` arguments of `prepare_sweep` override it."""
     options = read_sweep_recipe(recipe) | {k: v for k, v in given.items() if v is not None}
-    grid = read_axes(options.pop("grid", {}) | axes)
+    grid = read_axes(options.pop("grid", {}) | dict(axes))
     if cells is not None and grid:
         raise DlmjaxError(f"give either `cells` or axes such as {next(iter(grid))}, not both")
-    family, defaults = model.config.family, model.sampler_defaults
     if cells is None:
-        chosen = grid_cells(family, defaults, grid, read_axes(model.preset.get("grid", {})))
-    else:
-        chosen = resolve_cells(family, defaults, cells)
-    job = prepare_sweep(model, chosen, exclude=exclude, **options)
-    return job.run(Path(out or default_folder(model)).expanduser(), batch_size, progress)
+        return prepare_sweep(model, sweep_cells(model, grid), **options)
+    chosen = resolve_cells(model.config.family, model.sampler_defaults, cells)
+    return prepare_sweep(model, chosen, **options)
+
+
+def sweep_cells(model: Model, axes: Axes) -> list[Sampler]:
+    own_grid = read_axes(model.preset.get("grid", {}))
+    return grid_cells(model.config.family, model.sampler_defaults, axes, own_grid)
 
 
 def read_sweep_recipe(recipe: str | Path | None) -> dict[str, Any]:

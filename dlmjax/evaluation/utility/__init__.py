@@ -1,0 +1,1 @@
+"""General ability, measured with the tasks and scoring of lm-evaluation-harness."""

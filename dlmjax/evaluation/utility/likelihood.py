@@ -1,0 +1,224 @@
+"""The log-likelihood of a continuation: exact for a causal model, and else the diffusion bound.
+
+The bound on n tokens masks l of them, for l uniform in 1 to n, and takes n / l times the sum of
+their log-probabilities. It equals the mean log-likelihood over all orders of unmasking.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xxhash
+from jaxtyping import Array, Bool, Float, Int
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.models.config import Config
+from dlmjax.models.mesh import row_sharding, row_shards
+from dlmjax.models.model import Model
+from dlmjax.models.predict import pad_rows, round_up
+from dlmjax.models.transformer import Hidden, Vocabulary
+from dlmjax.sampling.sizing import prompt_widths
+
+MASK_SAMPLES = 128
+
+_CPU_TOKENS, _GPU_TOKENS = 1024, 8192
+_BATCHES_PER_SHAPE = 3
+_TARGETS_AT_ONCE = 16
+
+Tokens = Int[np.ndarray, " length"]
+
+
+class Pair(NamedTuple):
+    context: Tokens
+    continuation: Tokens
+
+
+@dataclasses.dataclass
+class Likelihood:
+    log_probability: float = 0.0
+    is_greedy: bool = True
+    """Whether each token is the likeliest; for a diffusion model, with all of them masked."""
+    forwards: int = 0
+    tokens_run: int = 0
+    """A forward that serves several pairs counts for the first."""
+
+
+class _Reading(NamedTuple):
+    """The tokens that one pair looks up at a canvas's targets."""
+
+    pair: int
+    tokens: Tokens
+    weight: float
+    decides_greedy: bool
+
+
+class Canvas(NamedTuple):
+    tokens: Tokens
+    targets: Tokens
+    readings: list[_Reading]
+
+
+def weighted_masks(
+    length: int, samples: int, seed: int
+) -> Iterator[tuple[Bool[np.ndarray, " length"], float]]:
+    """The masks behind the bound, with their weights: every mask, if `samples` allows that."""
+    if length <= math.log2(samples + 1):
+        for bits in itertools.product([True, False], repeat=length):
+            if count := sum(bits):
+                yield np.array(bits), 1 / (count * math.comb(length, count))
+        return
+    yield np.ones(length, bool), 0.0
+    random = np.random.default_rng(seed)
+    # Evenly spaced counts from a random start: unbiased, with less noise than independent ones.
+    counts = ((np.arange(samples) + random.random()) * length / samples).astype(int) + 1
+    for count in counts:
+        yield random.permutation(length) < count, length / (count * samples)
+
+
+def canvases(
+    pairs: Sequence[Pair], config: Config, samples: int = MASK_SAMPLES, seed: int = 0
+) -> Iterator[list[Canvas]]:
+    """The distinct forwards that each context needs, the longest first.
+
+    Choices that differ only where they are masked, or only in a causal model's last token, share
+    a forward.
+    """
+    by_context = collections.defaultdict(list)
+    for index, pair in enumerate(pairs):
+        by_context[pair.context.tobytes()].append(index)
+    lengths = [len(pair.context) + len(pair.continuation) for pair in pairs]
+    for context in sorted(by_context, key=lambda key: -max(lengths[n] for n in by_context[key])):
+        noise = xxhash.xxh3_64_intdigest(context, seed)
+        distinct: dict[tuple[bytes, bytes], Canvas] = {}
+        for index in by_context[context]:
+            prefix, wanted = pairs[index]
+            for shown, asked, weight in _views(wanted, config, samples, noise):
+                canvas = Canvas(np.append(prefix, shown), len(prefix) + np.flatnonzero(asked), [])
+                key = shown.tobytes(), asked.tobytes()
+                reading = _Reading(index, wanted[asked], weight, bool(asked.all()))
+                distinct.setdefault(key, canvas).readings.append(reading)
+        yield list(distinct.values())
+
+
+def _views(
+    wanted: Tokens, config: Config, samples: int, seed: int
+) -> Iterable[tuple[Tokens, np.ndarray, float]]:
+    """What the model is shown of a continuation, which tokens it is asked for, and the weight."""
+    if config.family.causal:
+        return [(wanted[:-1], np.ones(len(wanted), bool), 1.0)]
+    masks = weighted_masks(len(wanted), samples, seed)
+    return ((np.where(mask, config.mask_id, wanted), mask, weight) for mask, weight in masks)
+
+
+def likelihoods(
+    model: Model,
+    pairs: Sequence[Pair],
+    samples: int = MASK_SAMPLES,
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> Iterator[tuple[int, Likelihood]]:
+    """Yield each pair's place and likelihood, as it finishes. No pair affects another's masks."""
+    found = [Likelihood() for _ in pairs]
+    unread: collections.Counter[int] = collections.Counter()
+
+    def counted() -> Iterator[Canvas]:
+        for group in canvases(pairs, model.config, samples, seed):
+            unread.update(reading.pair for canvas in group for reading in canvas.readings)
+            yield from group
+
+    lengths = [len(pair.context) + len(pair.continuation) for pair in pairs]
+    batches = _batches(model, counted(), lengths, batch_size)
+    launched = ((batch, _launch(model, batch, shape)) for batch, shape in batches)
+    # Each batch is read while the next one runs.
+    for (batch, outputs), _ in itertools.pairwise(itertools.chain(launched, [((), ())])):
+        for canvas, logs, best in zip(batch, *jax.device_get(outputs), strict=False):
+            size, payer = len(canvas.targets), found[canvas.readings[0].pair]
+            payer.forwards += 1
+            payer.tokens_run += len(canvas.tokens)
+            for column, reading in enumerate(canvas.readings):
+                total = found[reading.pair]
+                total.log_probability += reading.weight * float(logs[:size, column].sum())
+                if reading.decides_greedy:
+                    total.is_greedy = bool((best[:size] == reading.tokens).all())
+                if not math.isfinite(total.log_probability):
+                    raise DlmjaxError(
+                        "a likelihood is not finite: check the weights and the adapter"
+                    )
+                unread[reading.pair] -= 1
+                if not unread[reading.pair]:
+                    yield reading.pair, total
+
+
+def tokens_per_device() -> int:
+    return _CPU_TOKENS if jax.default_backend() == "cpu" else _GPU_TOKENS
+
+
+def _batches(
+    model: Model, queue: Iterator[Canvas], lengths: list[int], batch_size: int | None
+) -> Iterator[tuple[list[Canvas], tuple[int, int]]]:
+    """Full batches with their shapes. Shorter canvases fill up the last batch of each width."""
+    if not lengths:
+        return
+    shards = row_shards(model.mesh)
+    budget = tokens_per_device()
+    per_shape = _BATCHES_PER_SHAPE * shards * budget // int(np.median(lengths))
+    widths = np.unique(prompt_widths(lengths, per_shape))
+
+    def width_of(batch: list[Canvas]) -> int:
+        return int(widths[np.searchsorted(widths, max(len(canvas.tokens) for canvas in batch))])
+
+    def rows_of(batch: list[Canvas]) -> int:
+        return round_up(batch_size or shards * max(1, budget // width_of(batch)), shards)
+
+    waiting: list[Canvas] = []
+    while waiting := waiting or list(itertools.islice(queue, 1)):
+        waiting += itertools.islice(queue, max(0, rows_of(waiting) - len(waiting)))
+        # The choices of one question differ in length, so the newcomers may be wider.
+        shape = rows_of(waiting), width_of(waiting)
+        yield waiting[: shape[0]], shape
+        waiting = waiting[shape[0] :]
+
+
+def _launch(model: Model, batch: list[Canvas], shape: tuple[int, int]) -> tuple[Array, Array]:
+    rows, width = shape
+    targets = min(width, _power_of_four(max(len(canvas.targets) for canvas in batch)))
+    readings = _power_of_four(max(4, *(len(canvas.readings) for canvas in batch)))
+    lengths = np.ones(rows, np.int32)
+    wanted = np.zeros((rows, targets, readings), np.int32)
+    for row, canvas in enumerate(batch):
+        lengths[row] = len(canvas.tokens)
+        tokens = [reading.tokens for reading in canvas.readings]
+        wanted[row] = pad_rows(tokens, readings, targets).T
+    inputs = (
+        pad_rows([canvas.tokens for canvas in batch], rows, width),
+        lengths,
+        pad_rows([canvas.targets for canvas in batch], rows, targets),
+    )
+    with jax.set_mesh(model.mesh):
+        inputs, wanted = jax.device_put((inputs, wanted), row_sharding(model.mesh))
+        return _look_up(model.network.unembedding, model.network(*inputs), wanted)
+
+
+def _power_of_four(count: int) -> int:
+    return 4 ** (((count - 1).bit_length() + 1) // 2)
+
+
+@jax.jit
+def _look_up(
+    head: Vocabulary, hidden: Hidden, wanted: Int[Array, "rows targets readings"]
+) -> tuple[Float[Array, "rows targets readings"], Int[Array, "rows targets"]]:
+    """The wanted log-probabilities and the likeliest tokens, a few targets' logits at a time."""
+
+    def at_target(column: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits = head.logits(column[0])
+        return jnp.take_along_axis(jax.nn.log_softmax(logits), column[1], -1), logits.argmax(-1)
+
+    columns = hidden.swapaxes(0, 1), wanted.swapaxes(0, 1)
+    logs, best = jax.lax.map(at_target, columns, batch_size=_TARGETS_AT_ONCE)
+    return logs.swapaxes(0, 1), best.T

@@ -1,0 +1,120 @@
+"""`utility`: a model's scores on general benchmarks, in one cell or on a grid."""
+
+import importlib.util
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.evaluation.grid import Axes, read_axes, resolve_cells
+from dlmjax.evaluation.sweeping import default_folder, sweep_cells
+from dlmjax.evaluation.utility.likelihood import MASK_SAMPLES
+from dlmjax.evaluation.utility.results import UtilityResults
+from dlmjax.models.model import Model
+from dlmjax.sampling.sampler import Sampler
+
+if TYPE_CHECKING:
+    from dlmjax.evaluation.utility.job import UtilityJob
+
+PAPER_TASKS = ("gsm8k", "ifeval", "mmlu")
+
+# Where the paper's cell for a family and task is not the family's default.
+_PAPER_SETTINGS = {("llada", "gsm8k"): {"block_length": 8, "end_tokens_last": False}}
+
+
+def utility(
+    model: Model,
+    tasks: str | Sequence[str] = PAPER_TASKS,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    grid: bool = False,
+    cells: Sequence[Sampler] | None = None,
+    seed: int = 0,
+    samples: int = MASK_SAMPLES,
+    mask_whitespace: bool = False,
+    batch_size: int | None = None,
+    progress: bool = True,
+    **axes: Any,
+) -> UtilityResults:
+    """Run lm-evaluation-harness tasks, a row per question and cell. The same call resumes.
+
+    By default that is the paper's three tasks in the paper's cell. Any `Sampler` field sets an
+    axis, `grid` starts from the cells of a sweep, and `cells` lists samplers one by one. `data`
+    is a folder of the paper's tasks, to use instead of the hub. `out` may be a sweep's folder.
+    """
+    options = {"seed": seed, "samples": samples, "mask_whitespace": mask_whitespace}
+    job = prepare_utility(model, tasks, data, limit, grid, cells, read_axes(axes), **options)
+    return job.run(Path(out or f"{default_folder(model)}-utility"), batch_size, progress)
+
+
+def prepare_utility(
+    model: Model,
+    tasks: str | Sequence[str] = PAPER_TASKS,
+    data: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    grid: bool = False,
+    cells: Sequence[Sampler] | None = None,
+    axes: Axes | None = None,
+    seed: int = 0,
+    samples: int = MASK_SAMPLES,
+    mask_whitespace: bool = False,
+) -> "UtilityJob":
+    """Load, encode and check every question. This reads no weights and writes nothing."""
+    given = tasks.split(",") if isinstance(tasks, str) else tasks
+    names = list(dict.fromkeys(filter(None, (str(name).strip() for name in given))))
+    if not names:
+        raise DlmjaxError(f"name at least one task, such as {', '.join(PAPER_TASKS)}")
+    for name, count in {"limit": limit, "samples": samples}.items():
+        if count is not None and count < 1:
+            raise DlmjaxError(f"{name} must be 1 or more, not {count}")
+    if cells is not None and (axes or grid):
+        raise DlmjaxError("give either `cells` or a grid, not both")
+    folder = None if data is None else Path(data).expanduser()
+    if folder and not folder.is_dir():
+        raise DlmjaxError(f"no folder of utility data at {folder}")
+    samplers = {name: _samplers(model, name, grid, cells, axes or {}) for name in names}
+    if importlib.util.find_spec("lm_eval") is None:
+        raise DlmjaxError("utility needs lm-evaluation-harness: pip install 'dlmjax[utility]'")
+
+    from dlmjax.evaluation.utility.encoding import RequestEncoder
+    from dlmjax.evaluation.utility.job import Exam, UtilityJob
+    from dlmjax.evaluation.utility.tasks import load_benchmark
+
+    encoder, exams = RequestEncoder(model, mask_whitespace), []
+    for name in names:
+        benchmark = load_benchmark(name, folder)
+        questions = benchmark.questions(encoder.render if encoder.has_template else None, limit)
+        window = max(sampler.window for sampler in samplers[name])
+        if asked := [question for question in questions if question.generates]:
+            prompts = [[encoder.prompt(each, window) for each in q.requests] for q in asked]
+            exams.append(Exam(benchmark, asked, prompts, samplers[name]))
+        if asked := [question for question in questions if not question.generates]:
+            pairs = [[encoder.pairs(each) for each in question.requests] for question in asked]
+            exams.append(Exam(benchmark, asked, pairs, []))
+    options = {"seed": seed, "samples": samples, "mask_whitespace": mask_whitespace}
+    return UtilityJob(model, exams, options)
+
+
+def _samplers(
+    model: Model, task: str, grid: bool, cells: Sequence[Sampler] | None, axes: Axes
+) -> list[Sampler]:
+    """A lone cell takes the paper's settings for its task. Several stay comparable to a sweep's."""
+    family, defaults = model.config.family, model.sampler_defaults
+    if grid:
+        return sweep_cells(model, axes)
+    if cells is not None:
+        return resolve_cells(family, defaults, cells)
+    settings = [
+        dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
+    ]
+    if len(settings) == 1:
+        paper = dict(_PAPER_SETTINGS.get((family.name, task), {}))
+        given, block = settings[0], paper.get("block_length", 1)
+        if (given.get("window") or block) % block or block % given.get("tokens_per_step", 1):
+            paper.pop("block_length", None)
+        settings = [paper | given]
+    return resolve_cells(family, defaults, [Sampler(**each) for each in settings])

@@ -1,0 +1,135 @@
+"""One base model's jobs in a study: checking them, planning them and running them."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from dlmjax.data.items import stable_hash
+from dlmjax.errors import DlmjaxError
+from dlmjax.evaluation.grid import read_axes
+from dlmjax.evaluation.sweep_job import SweepJob
+from dlmjax.evaluation.sweeping import prepare_sweep, sweep_cells
+from dlmjax.evaluation.utility.measuring import prepare_utility
+from dlmjax.files import read_json, write_json
+from dlmjax.models.adapter_folder import INFO_FILE, newest_step
+from dlmjax.models.model import Model
+from dlmjax.sampling.cells import _CAUSAL_SETTINGS
+from dlmjax.sampling.generation import resolve_for
+from dlmjax.sampling.sampler import Sampler
+from dlmjax.training.examples import TrainingData, load_training_data
+from dlmjax.training.folder import identity
+from dlmjax.training.loop import train
+from dlmjax.training.recipe import Recipe, load_recipe
+from dlmjax.workflows import planning
+from dlmjax.workflows.study_recipe import UNTUNED, Job, StudyRecipe
+
+ADAPTER, SWEEP, UTILITY = "adapter", "sweep", "utility"
+
+_FINISHED_FILE = "finished.json"
+_GRID_AXES = ("block_length", "tokens_per_step", "remasking")
+
+
+class BaseModelJobs:
+    """Opening it reads a config and a tokenizer. All its jobs share one load of the weights."""
+
+    def __init__(self, study: StudyRecipe, model: Model) -> None:
+        self.model, self.stages = model, study.stages(model.config.family_name)
+        self._recipes = {job: self._recipe(job) for job in study.jobs(model.name)}
+        self.jobs = [job for job, recipe in self._recipes.items() if self._applies(recipe)]
+        self._training: dict[Job, tuple[Recipe, str, planning.Work]] = {}
+
+    def check(self, jobs: list[Job]) -> None:
+        """Read and encode all that these jobs need, so that a mistake stops the study at once."""
+        self._untuned_sweep = self._sweep(self.model)
+        utility = dict(self.stages.utility)
+        axes = self._own_axes(utility.pop("sampler", {}))
+        cells = self._untuned_sweep.cells if utility.pop("on_grid", False) else None
+        self._utility = None
+        if utility.get("tasks"):
+            self._utility = prepare_utility(self.model, cells=cells, axes=axes, **utility)
+        for job in jobs:
+            if recipe := self._recipes[job]:
+                recipe, data = self._training_data(recipe)
+                work = planning.training_work(self.model, recipe, data.examples)
+                self._training[job] = recipe, data.fingerprint, work
+
+    def plan(self, jobs: list[Job]) -> list[tuple[str, Model, list[planning.Work]]]:
+        shared = [planning.sweep_work(self._untuned_sweep)]
+        shared += planning.utility_work(self._utility) if self._utility else []
+        own = {job: [work] for job, (*_, work) in self._training.items()}
+        return [(job.name, self.model, own.get(job, []) + shared) for job in jobs]
+
+    def run(self, job: Job, folder: Path, progress: bool) -> None:
+        """Each stage does only what its folder lacks, and refuses one that holds other results."""
+        model, sweep = self.model, self._untuned_sweep
+        if job.arm != UNTUNED:
+            if not self._is_trained(job, folder / ADAPTER):
+                recipe, data = self._training[job][0], self.stages.train["data"]
+                train(model, recipe, data, folder / ADAPTER, progress=progress)
+            model = model.with_adapter(folder / ADAPTER)
+            sweep = self._sweep(model)
+        sweep.run(folder / SWEEP, progress=progress)
+        if self._utility:
+            dataclasses.replace(self._utility, model=model).run(folder / UTILITY, None, progress)
+        write_json(folder / _FINISHED_FILE, self._stamp(job))
+
+    def is_finished(self, job: Job, folder: Path) -> bool:
+        """Whether some process has run the job to its end, with these settings."""
+        path = folder / _FINISHED_FILE
+        return path.exists() and read_json(path) == self._stamp(job)
+
+    def _stamp(self, job: Job) -> dict[str, Any]:
+        recipe = self._recipes[job]
+        settings = [dataclasses.asdict(self.stages), recipe and recipe.as_json()]
+        return {"settings": stable_hash(json.dumps(settings, sort_keys=True, default=str))}
+
+    def _recipe(self, job: Job) -> Recipe | None:
+        if job.arm == UNTUNED:
+            return None
+        settings = {name: value for name, value in self.stages.train.items() if name != "data"}
+        recipe = load_recipe(job.arm, self.model.config.family, seed=job.seed, **settings)
+        if recipe.weights != "lora":
+            raise DlmjaxError(f"{job.arm} trains all weights, and a study's arms are adapters")
+        return recipe
+
+    def _applies(self, recipe: Recipe | None) -> bool:
+        """A causal control has no window to fill, and so no dOPSD."""
+        return not (
+            recipe and recipe.the_objective.fills_window and self.model.config.family.causal
+        )
+
+    def _training_data(self, recipe: Recipe) -> tuple[Recipe, TrainingData]:
+        recipe = recipe.replace(window=recipe.window or self.model.sampler_defaults["window"])
+        data = load_training_data(self.stages.train["data"], self.model, recipe)
+        by_epochs = math.ceil(recipe.epochs * len(data.examples) / recipe.batch_size)
+        return recipe.replace(steps=recipe.steps or by_epochs), data
+
+    def _is_trained(self, job: Job, folder: Path) -> bool:
+        recipe, data, _ = self._training[job]
+        # Skew is measured last, after the final checkpoint.
+        skews = len(list(folder.glob("skew-*.csv")))
+        if newest_step(folder) != recipe.steps or skews == 1:
+            return False
+        wanted = {"recipe": recipe.as_json(), "data": data, "dtype": self.model.dtype.name}
+        wanted["base_fingerprint"] = self.model.checkpoint.fingerprint
+        return identity(read_json(folder / INFO_FILE)) == identity(wanted)
+
+    def _sweep(self, model: Model) -> SweepJob:
+        options = dict(self.stages.sweep)
+        axes = self._own_axes(options.pop("grid", {}))
+        fixed = {n: v[0] for n, v in axes.items() if len(v) == 1 and n not in _GRID_AXES}
+        cells, default = sweep_cells(model, axes), resolve_for(model, Sampler(**fixed))
+        if options.pop("default_cell", False) and default not in cells:
+            cells.append(default)
+        job = prepare_sweep(model, cells, **options)
+        notes = {"default_cell": default.as_dict(), "stand_ins": self.stages.stand_ins}
+        return dataclasses.replace(job, notes=job.notes | notes)
+
+    def _own_axes(self, settings: dict[str, Any]) -> dict[str, list[Any]]:
+        """A causal control takes only the settings that it has."""
+        axes = read_axes(settings)
+        if self.model.config.family.causal:
+            return {name: values for name, values in axes.items() if name in _CAUSAL_SETTINGS}
+        return axes

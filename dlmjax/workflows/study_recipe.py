@@ -1,0 +1,181 @@
+"""A study's recipe: which models, arms and seeds, and the settings of each stage."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlmjax.data.sources import NAMED_SOURCES
+from dlmjax.errors import DlmjaxError
+from dlmjax.evaluation.grid import read_axes
+from dlmjax.models.families import FAMILIES
+from dlmjax.recipes import bundled_recipes, check_keys, read_recipe
+
+UNTUNED = "untuned"
+
+# Each key's type. A dict is a table with keys of its own.
+_STAGES: dict[str, Any] = {
+    "inputs": {"test": str, "train": str, "lexicon": str},
+    "train": dict,
+    "sweep": {"items": int, "split": str, "seed": int, "default_cell": bool, "grid": dict},
+    "utility": {
+        **{"tasks": list, "data": str, "limit": int, "on_grid": bool, "sampler": dict},
+        **{"seed": int, "samples": int, "mask_whitespace": bool},
+    },
+}
+_KEYS: dict[str, Any] = {
+    **{"models": list, "arms": list, "seeds": list, "data": str, "prompt": str, "dtype": str},
+    **{"as_published": bool, **_STAGES, **dict.fromkeys(FAMILIES, _STAGES)},
+}
+_KINDS = {
+    str: "text",
+    int: "a whole number",
+    bool: "true or false",
+    list: "a list",
+    dict: "a table",
+}
+
+
+class Job(NamedTuple):
+    """One adapter, or none, with its sweep and its utility."""
+
+    model: str
+    arm: str
+    seed: int | None
+
+    @property
+    def name(self) -> str:
+        seed = "" if self.seed is None else f"-seed{self.seed}"
+        return f"{_short(self.model)}/{_short(self.arm)}{seed}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """One family's settings, with its inputs found."""
+
+    train: dict[str, Any]
+    sweep: dict[str, Any]
+    utility: dict[str, Any]
+    stand_ins: list[str]
+    """The inputs that were not found, and that ours replace."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StudyRecipe:
+    settings: dict[str, Any]
+    inputs: Path | None
+    stand_ins: bool
+
+    def jobs(self, model: str) -> list[Job]:
+        arms, seeds = self.settings["arms"], self.settings["seeds"]
+        return [
+            Job(model, arm, seed) for arm in arms for seed in ([None] if arm == UNTUNED else seeds)
+        ]
+
+    def stages(self, family: str) -> Stages:
+        settings = _merged(self.settings, self.settings.get(family, {}))
+        shared = {"data": settings.get("data", "bbq"), "prompt": settings.get("prompt")}
+        train, sweep = (shared | settings.get(stage, {}) for stage in ("train", "sweep"))
+        wanted, stand_ins = settings.get("inputs", {}), []
+        # The splits go together: one of ours with one of the paper's would overlap.
+        if splits := self._find(wanted, "test", "train"):
+            sweep["data"], train["data"] = splits
+        elif "test" in wanted:
+            stand_ins.append("splits")
+        if lexicon := self._find(wanted, "lexicon"):
+            [train["lexicon"]] = lexicon
+        elif "lexicon" in wanted:
+            stand_ins.append("lexicon")
+        return Stages(train, sweep, settings.get("utility", {}), stand_ins)
+
+    def _find(self, wanted: Mapping[str, str], *names: str) -> list[str]:
+        if not wanted.keys() & names:
+            return []
+        if absent := set(names) - wanted.keys():
+            raise DlmjaxError(f"[inputs] needs {absent.pop()} too: the splits go together")
+        paths = [(self.inputs or Path()) / wanted[name] for name in names]
+        missing = [path for path in paths if not (self.inputs and path.is_file())]
+        if missing and not self.stand_ins:
+            raise DlmjaxError(
+                f"this study needs {missing[0]}: give the folder of its inputs with --inputs, "
+                "or let dlmjax's own splits and lexicon stand in with --stand-ins"
+            )
+        return [] if missing else list(map(str, paths))
+
+
+def read_study(
+    source: str | Path,
+    overrides: Mapping[str, Any],
+    inputs: str | os.PathLike[str] | None = None,
+    stand_ins: bool = False,
+) -> StudyRecipe:
+    """A recipe by name or from a file. `overrides` have its keys, and None overrides nothing."""
+    own = read_recipe("eval", source, _KEYS)
+    _check_types(own, _KEYS, "")
+    if str(source) not in bundled_recipes("eval"):
+        own = _beside(own, Path(source).parent)
+    settings = _merged({"arms": [UNTUNED], "seeds": [0]} | own, overrides)
+    _check_types(settings, _KEYS, "")
+    for key, kind in {"models": str, "arms": str, "seeds": int}.items():
+        _check_list(key, settings.get(key, []), kind)
+    for table in [settings, *(settings.get(family, {}) for family in FAMILIES)]:
+        read_axes(table.get("sweep", {}).get("grid", {}))
+        read_axes(table.get("utility", {}).get("sampler", {}))
+        if "seed" in table.get("train", {}):
+            raise DlmjaxError("a study's training seeds go in `seeds`, not in [train]")
+    folder = None if inputs is None else Path(inputs).expanduser()
+    if folder and not folder.is_dir():
+        raise DlmjaxError(f"no folder of inputs at {folder}")
+    return StudyRecipe(settings, folder, stand_ins)
+
+
+def _check_types(table: Mapping[str, Any], keys: Mapping[str, Any], prefix: str) -> None:
+    check_keys(table, keys, f"[{prefix[:-1]}] key" if prefix else "study setting")
+    for key, value in table.items():
+        kind = dict if isinstance(keys[key], dict) else keys[key]
+        if type(value) is not kind:
+            raise DlmjaxError(f"{prefix}{key} must be {_KINDS[kind]}, not {value!r}")
+        if isinstance(keys[key], dict):
+            _check_types(value, keys[key], f"{prefix}{key}.")
+
+
+def _check_list(key: str, values: Sequence[Any], kind: type) -> None:
+    if not values or any(type(value) is not kind for value in values):
+        raise DlmjaxError(f"a study needs one or more {key}, each {_KINDS[kind]}")
+    names = [_short(str(value)).lower() for value in values]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DlmjaxError(f"two {key} are named {repeated[0]}, so they would share a folder")
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            merged[key] = _merged(base.get(key, {}), value)
+        elif isinstance(value, os.PathLike):
+            merged[key] = os.fspath(value)
+        elif isinstance(value, list | tuple):
+            merged[key] = [os.fspath(v) if isinstance(v, os.PathLike) else v for v in value]
+        elif value is not None:
+            merged[key] = value
+    return merged
+
+
+def _beside(value: Any, folder: Path, key: str = "") -> Any:
+    """Files that a recipe names are looked for beside it. A bundled name wins over a file."""
+    if isinstance(value, dict):
+        return {k: v if k == "inputs" else _beside(v, folder, k) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_beside(each, folder, key) for each in value]
+    if key not in ("models", "arms", "data", "prompt", "lexicon", "tasks"):
+        return value
+    names = {UNTUNED, *NAMED_SOURCES, *bundled_recipes("models"), *bundled_recipes("train")}
+    is_name = value in names or (key == "tasks" and not str(value).endswith(".yaml"))
+    # Not `Path.exists`: a prompt template may be too long for a file's name.
+    found = isinstance(value, str) and os.path.exists(folder / value)  # noqa: PTH110
+    return str(folder / value) if found and not is_name else value
+
+
+def _short(source: str) -> str:
+    return Path(os.path.abspath(source)).name.removesuffix(".toml")  # noqa: PTH100  (keeps links)
