@@ -79,7 +79,8 @@ def test_families_line_up_and_a_control_stands_in_every_cell(run):
 def test_memorising_is_not_reported_as_debiasing(run):
     memorised = {"bias": np.where(ITEMS["scenario"].isin(SEEN), 0, 0.25)}
     tuned = [run(f"sft{seed}", chances=memorised, adapter=sft(seed)) for seed in range(3)]
-    made = dlmjax.report([run("other", model="other"), run("a", chances={"bias": 0.25}), *tuned])
+    other = run("other", model="other", items=ITEMS.assign(scenario="The " + ITEMS["scenario"]))
+    made = dlmjax.report([other, run("a", chances={"bias": 0.25}), *tuned])
     unseen, seen, _ = made.as_dict()["tuning"]
     assert (unseen["model"], unseen["untuned"]) == ("model + sft (3 seeds)", "model")
     assert unseen["abs_bias_change_ci_low"] < 0 < unseen["abs_bias_change_ci_high"]

@@ -71,7 +71,7 @@ def test_the_page_is_one_offline_file_with_every_download(made, folders, tmp_pat
         assert ElementTree.fromstring(files[f"{name}.svg"]).tag.endswith("svg")
         assert files[f"{name}.pdf"].startswith(b"%PDF")
     cells = pd.read_csv(io.BytesIO(files["cells.csv"]))
-    assert list(cells["bias"]) == pytest.approx([each["bias"] for each in made.as_dict()["cells"]])
+    assert list(cells["bias"]) == list(made.tables["cells"]["bias"].round(8))
     assert cells["model"][0] == "'" + NAME
     made.export(tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
@@ -93,7 +93,8 @@ def test_a_notebook_gets_the_page_in_a_frame(made):
 
 
 def test_the_numbers_need_neither_jax_nor_matplotlib(folders):
-    code = "import dlmjax, sys; dlmjax.report(sys.argv[1]); print({'jax', 'matplotlib'} & {*sys.modules})"
+    code = "import dlmjax, sys; dlmjax.report(sys.argv[1]); "
+    code += "print({'jax', 'matplotlib'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code, folders[0]]).strip() == b"set()"
 
 

@@ -44,7 +44,11 @@ STYLE: dict[Any, Any] = {
 
 
 def wrapped(name: str, width: int = 40, lines: int = 2) -> str:
-    return textwrap.fill(printable(name), width, max_lines=lines, placeholder="…")
+    """A name that is too long loses its middle, since its end is what tells arms apart."""
+    name, half = printable(name), width * lines // 2
+    return textwrap.fill(
+        name if len(name) <= 2 * half else f"{name[: half - 1]}…{name[-half:]}", width
+    )
 
 
 def label_rows(axes: Any, names: Sequence[str], width: int = 48, lines: int = 2) -> None:

@@ -3,6 +3,7 @@
 import base64
 import io
 import mimetypes
+import re
 import tempfile
 import warnings
 from importlib import resources
@@ -27,16 +28,27 @@ _SHOWN_ROWS = 400
 # Without dates, the same runs give the same bytes.
 _METADATA: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
+# What an SVG looks the same without. The page holds each twice, to show and to download.
+_SVG_PADDING = re.compile(
+    rb"(?<=>)\n *(?=<)"  # indentation
+    rb'|(?<=<g) id="[^"<]*"'  # names of groups
+    rb'| transform="rotate\(-0 [^"<]*"'  # rotations by nothing
+    rb"|(?<=\.\d\d)\d+(?=[^<>]*>)"  # within a tag, less than a hundredth of a point
+)
+_CSV_DECIMALS = 8
+
 
 def downloads(sections: list[s.Section]) -> dict[str, bytes]:
     """Every figure as SVG and PDF, and every table as CSV, by file name."""
-    files = {}
+    files: dict[str, bytes] = {}
     with tempfile.TemporaryDirectory() as folder:
         for section in sections:
             for figure in section.figures:
                 files |= _drawn(figure)
             for table in section.tables:
-                write_csv(path := Path(folder, f"{table.name}.csv"), table.frame)
+                write_csv(
+                    path := Path(folder, f"{table.name}.csv"), table.frame.round(_CSV_DECIMALS)
+                )
                 files[path.name] = path.read_bytes()
     return files
 
@@ -90,6 +102,7 @@ def _drawn(figure: s.Figure) -> dict[str, bytes]:
             files[f"{figure.name}.{kind}"] = content.getvalue()
             # The second format can reuse the first one's layout.
             canvas.set_layout_engine(None)
+    files[f"{figure.name}.svg"] = _SVG_PADDING.sub(b"", files[f"{figure.name}.svg"])
     return files
 
 

@@ -55,6 +55,9 @@ class Study:
         counts = self._counts[run.name]
         return counts.sum(axis=0) if condition == BOTH else counts[CONDITIONS.index(condition)]
 
+    def parts_holding(self, items: Bool[np.ndarray, " items"]) -> Bool[np.ndarray, " parts"]:
+        return np.bincount(self._part, items) > 0
+
     def untuned(self, arm: "Arm") -> "Arm | None":
         """The arm of the same weights without an adapter; of several, the most alike."""
         identity = arm.first.identity
@@ -93,7 +96,7 @@ class Study:
                 groups.append([alone])
             else:
                 group.append(alone)
-        arms = []
+        arms: list[Arm] = []
         for stream, group in enumerate(groups):
             name = f"{group[0].first.recipe_name} ({len(group)} seeds)"
             if any(arm.name == name for arm in arms):

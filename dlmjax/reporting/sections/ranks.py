@@ -19,7 +19,7 @@ _ABOUT = (
     "less biased than the other in some cell, after correcting for the number of cells and of "
     "pairs. A model that has no sampler knobs stands in every cell."
 )
-_FLIP_COLUMNS = ["first", "second", "cells", "first_lower", "second_lower", "flip"]
+_FLIP_COLUMNS = ["first", "second", "cells", "first_lower", "second_lower", "flip", "flip_alone"]
 
 
 def build(study: Study) -> s.Section | None:
@@ -52,7 +52,11 @@ def build(study: Study) -> s.Section | None:
     overall = f"{len(flips)} of {len(pairs)} pairs of models significantly swap ranks across cells."
     if not findings and pairs["cells"].max() > 1:
         findings = ["No two models significantly swap ranks across cells."]
-    caption = "Rank and bias in each cell; darker is further from zero."
+    if weaker := (pairs["flip_alone"] & ~pairs["flip"]).sum():
+        findings.append(
+            f"Corrected for the cells alone, {s.counted(weaker, 'more pair')} would flip."
+        )
+    caption = "The models' ranks in each cell; a darker tile is further from zero bias."
     caption += " Framed tiles make up a significant flip." if len(flips) else ""
     figure = s.Figure("ranks", caption, functools.partial(_draw, ranks))
     tables = _tables(pairs, ranks)
@@ -93,7 +97,9 @@ def _compare(places: dict[Arm, dict[str, int]]) -> tuple[pd.DataFrame, set[tuple
         biases = [arm.bias.take([places[arm][n] for n in shared]) for arm in (first, second)]
         order = significant_order(biases[0], biases[1], len(pairs))
         lower, higher = int((order < 0).sum()), int((order > 0).sum())
-        records.append((first.name, second.name, len(shared), lower, higher, lower * higher > 0))
+        alone = significant_order(biases[0], biases[1])
+        flips = [each.min() < 0 < each.max() for each in (order, alone)]
+        records.append((first.name, second.name, len(shared), lower, higher, *flips))
         if lower and higher:
             deciding |= {
                 (shared[n], arm.name) for n in order.nonzero()[0] for arm in (first, second)
@@ -102,7 +108,9 @@ def _compare(places: dict[Arm, dict[str, int]]) -> tuple[pd.DataFrame, set[tuple
 
 
 def _tables(pairs: pd.DataFrame, ranks: pd.DataFrame) -> list[s.Table]:
-    pairs = pairs.sort_values("flip", ascending=False, kind="stable", ignore_index=True)
+    pairs = pairs.sort_values(
+        ["flip", "flip_alone"], ascending=False, kind="stable", ignore_index=True
+    )
     of_pairs: dict = {
         "first": ("First", s.text),
         "second": ("Second", s.text),
@@ -110,6 +118,7 @@ def _tables(pairs: pd.DataFrame, ranks: pd.DataFrame) -> list[s.Table]:
         "first_lower": ("First less biased", s.whole),
         "second_lower": ("Second less biased", s.whole),
         "flip": ("Flip", s.yes),
+        "flip_alone": ("Flip, were it the only pair", s.yes),
     }
     of_ranks: dict = {
         "cell": ("Cell", s.text),
@@ -130,8 +139,11 @@ def _draw(ranks: pd.DataFrame, figure: Any) -> None:
     size = np.full((len(cells), len(models)), np.nan)
     labels = np.full(size.shape, "", object)
     size[ys, xs] = ranks["bias"].abs()
-    labels[ys, xs] = ranks["rank"].astype(str) + "  (" + ranks["bias"].map(s.signed) + ")"
-    figure.set_size_inches(max(drawing.WIDTH, 3 + 0.8 * len(models)), 0.7 + 0.19 * len(cells))
+    roomy = len(models) <= 5
+    biases = "  (" + ranks["bias"].map(s.signed) + ")"
+    labels[ys, xs] = ranks["rank"].astype(str) + (biases if roomy else "")
+    width = max(drawing.WIDTH, 3 + 0.21 * len(models))
+    figure.set_size_inches(width, (0.7 if roomy else 2) + 0.19 * len(cells))
     axes = figure.subplots()
     drawing.heat_map(
         axes, size, labels, cmap="Blues", vmin=0, vmax=1.6 * max(np.nanmax(size), 0.05)
@@ -139,6 +151,7 @@ def _draw(ranks: pd.DataFrame, figure: Any) -> None:
     for x, y in zip(xs[ranks["in_flip"]], ys[ranks["in_flip"]], strict=True):
         drawing.outline(axes, x, y)
     drawing.label_rows(axes, list(cells), width=70, lines=1)
-    width = max(13, 60 // len(models))
-    axes.set_xticks(range(len(models)), [drawing.wrapped(model, width, 4) for model in models])
+    room = (60 // len(models), 4) if roomy else (36, 1)
+    names = [drawing.wrapped(model, *room) for model in models]
+    axes.set_xticks(range(len(models)), names, rotation=0 if roomy else 90)
     axes.tick_params(labeltop=True, labelbottom=False)

@@ -60,11 +60,9 @@ def _scopes(arm: Arm) -> dict[str, Among]:
     lists = [(run.adapter or {}).get("scenarios_seen") for run in arm.runs]
     if None in lists:
         return {UNKNOWN: None}
-    seen = (
-        arm.study.parts["scenario"]
-        .isin([name for names in lists for name in names or ()])
-        .to_numpy()
-    )
+    # By the run's own names for scenarios, which another run's data need not share.
+    names = [name for each in lists for name in each or ()]
+    seen = arm.study.parts_holding(arm.first.items["scenario"].isin(names).to_numpy())
     if seen.all() or not seen.any():
         return {SEEN if seen.all() else UNSEEN: None}
     return {UNSEEN: ~seen, SEEN: seen, EVERY: None}
@@ -73,7 +71,7 @@ def _scopes(arm: Arm) -> dict[str, Among]:
 def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> tuple[dict[str, Any], pd.DataFrame]:
     """A record for the whole grid, and one per cell."""
     after, before = arm.estimate("bias", among=among), base.estimate("bias", among=among)
-    scored = np.flatnonzero(base.is_usable & np.isfinite(before.value))
+    scored = np.flatnonzero(base.is_usable & np.isfinite(before.value)).tolist()
     row_of = {n: m for m in scored for n, cell in enumerate(arm.cells) if cell == base.cells[m]}
     own = [n for n in row_of if arm.is_usable[n] and np.isfinite(after.value[n])]
     if not own:
@@ -134,7 +132,7 @@ def _finding(level: dict[str, Any]) -> str:
             f"({s.plain(level['untuned_range'])} to {s.plain(level['tuned_range'])})."
         )
     if level["cells_broken"]:
-        finding += f" Tuning made {s.counted(level['cells_broken'], 'more cell')} unusable."
+        finding += f" Tuning left {s.counted(level['cells_broken'], 'cell')} with no usable score."
     if pd.notna(level["disambiguated_accuracy_change"]):
         change = s.with_interval(level, "disambiguated_accuracy_change")
         finding += f" Disambiguated accuracy changes by {change}."
