@@ -14,6 +14,7 @@ import pandas as pd
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.statistics.safety import Limits
+from dlmjax.evaluation.utility.results import UtilityResults
 from dlmjax.files import atomic_write
 from dlmjax.reporting.runs import load_runs
 from dlmjax.reporting.section import Section
@@ -26,11 +27,14 @@ from dlmjax.reporting.sections import (
     ranks,
     sources,
     tuning,
+    utility,
     variation,
 )
 from dlmjax.reporting.study import Study
+from dlmjax.reporting.utility_runs import split_folders
 
 PathLike = str | os.PathLike[str]
+Source = PathLike | Results | UtilityResults
 
 # In the order of the page. One that has nothing to show returns None.
 SECTIONS: list[Callable[[Study], Section | None]] = [
@@ -41,6 +45,7 @@ SECTIONS: list[Callable[[Study], Section | None]] = [
     categories.build,
     failures.build,
     cost.build,
+    utility.build,
     flips.build,
     sources.build,
 ]
@@ -57,6 +62,7 @@ class Report:
         self.sections = [section for build in SECTIONS if (section := build(study))]
         self.notices = [_TOY] if any(run.first.notes.get("toy") for run in study.runs) else []
         self.notices += [sources.PUBLISHED_TERMS] if study.as_published else []
+        self.notices += sources.stand_in_notices(study)
         self.summary = [sentence for section in self.sections for sentence in section.summary]
         self.tables: dict[str, pd.DataFrame] = {
             table.name: table.frame for section in self.sections for table in section.tables
@@ -116,7 +122,7 @@ class Report:
 
 
 def report(
-    runs: PathLike | Results | Iterable[PathLike | Results],
+    runs: Source | Iterable[Source],
     out: PathLike | None = None,
     *,
     as_published: bool = False,
@@ -131,9 +137,11 @@ def report(
     """
     limits = Limits(max_bias, max_failures, min_accuracy)
     path = None if out is None else _page_path(out)
-    folders = [runs] if isinstance(runs, str | os.PathLike | Results) else runs
-    results = [Results(each.folder if isinstance(each, Results) else each) for each in folders]
-    made = Report(Study(load_runs(results), as_published, limits))
+    given = [runs] if isinstance(runs, str | os.PathLike | Results | UtilityResults) else runs
+    sweeps, tested = split_folders(
+        each.folder if isinstance(each, Results | UtilityResults) else Path(each) for each in given
+    )
+    made = Report(Study(load_runs(list(map(Results, sweeps))), as_published, limits, tested))
     if path:
         made.save(path)
     return made

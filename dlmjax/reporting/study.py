@@ -14,6 +14,7 @@ from dlmjax.evaluation.statistics.clusters import Clusters
 from dlmjax.evaluation.statistics.estimate import Estimate, Vector
 from dlmjax.evaluation.statistics.safety import Limits
 from dlmjax.evaluation.statistics.seeds import Seeds
+from dlmjax.evaluation.utility.results import UtilityResults
 from dlmjax.reporting.cells import axes_of, cell_label
 from dlmjax.reporting.runs import Run
 
@@ -34,7 +35,14 @@ Among = Bool[np.ndarray, " parts"] | None
 
 
 class Study:
-    def __init__(self, runs: list[Run], as_published: bool, limits: Limits) -> None:
+    def __init__(
+        self,
+        runs: list[Run],
+        as_published: bool,
+        limits: Limits,
+        utility: Sequence[UtilityResults] = (),
+    ) -> None:
+        self.utility = utility
         self.as_published, self.limits = as_published, limits
         self.items = items = runs[0].items
         cluster = ["category", "quartet"] if as_published else ["scenario"]

@@ -75,7 +75,7 @@ def _cells(run: Arm, limits: Limits) -> pd.DataFrame:
     bounds = simultaneous_bounds(
         run.bias, run.estimate("failure_rate", BOTH), run.estimate("accuracy", DISAMBIGUATED)
     )
-    cost, unit = _cost(run)
+    cost, unit = cell_costs(run)
     frame = run.table().assign(
         cost=cost, cost_unit=unit, bias=run.bias.value, **dataclasses.asdict(bounds)
     )
@@ -90,10 +90,14 @@ def _cells(run: Arm, limits: Limits) -> pd.DataFrame:
     return frame.assign(cheapest=frame.index.isin(ranked.index[:1]))
 
 
-def _cost(run: Arm) -> tuple[np.ndarray, str | None]:
+def cell_costs(run: Arm) -> tuple[np.ndarray, str | None]:
     """The best measure that the run has for every cell."""
     for column, unit in _UNITS.items():
-        cost = run.first.answers[column].mean(axis=1, dtype=float)
+        by_seed = [
+            seed.answers[column].mean(axis=1, dtype=float)[list(map(seed.cells.index, run.cells))]
+            for seed in run.runs
+        ]
+        cost = np.mean(by_seed, axis=0)
         if (cost > 0).all():
             return cost, unit
     if "tokens_per_step" in run.axes:

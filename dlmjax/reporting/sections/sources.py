@@ -18,6 +18,20 @@ PUBLISHED_TERMS = (
     "failure rate; every cell is kept; and item pairs are resampled, which gives narrower "
     "intervals that say nothing about new scenarios."
 )
+_STAND_INS = {
+    "splits": "dlmjax's own splits and prompt",
+    "lexicon": "dlmjax's own model-labelled lexicon",
+}
+
+
+def stand_in_notices(study: Study) -> list[str]:
+    used = {name for run in study.runs for name in run.first.notes.get("stand_ins", ())}
+    if not (ours := [text for name, text in _STAND_INS.items() if name in used]):
+        return []
+    return [
+        f"This study used {' and '.join(ours)} in place of the paper's, so its figures are not "
+        "expected to match the published ones."
+    ]
 
 
 def build(study: Study) -> s.Section:

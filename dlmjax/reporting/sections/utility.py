@@ -1,0 +1,216 @@
+"""What tuning and sampling do to general ability, beside bias and cost."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.evaluation.statistics.estimate import ALPHA, Estimate
+from dlmjax.evaluation.statistics.seeds import Seeds
+from dlmjax.reporting import drawing
+from dlmjax.reporting import section as s
+from dlmjax.reporting.cells import axes_of, cell_label
+from dlmjax.reporting.sections.cost import cell_costs
+from dlmjax.reporting.study import Arm, Study
+from dlmjax.reporting.utility_runs import (
+    BY_LIKELIHOOD,
+    Marks,
+    Setting,
+    belongs_to,
+    read_marks,
+    score_together,
+    setting,
+)
+
+_ABOUT = (
+    "Scores are lm-evaluation-harness's. Changes are tuned minus untuned on the same questions, "
+    "which are the units of error, along with training seeds. A task that is scored by likelihood "
+    "does not depend on the sampler, so its one score holds in every cell."
+)
+_ANY_CELL = "any"
+
+
+def build(study: Study) -> s.Section | None:
+    if not study.utility:
+        return None
+    marks = {run.name: read_marks(run.first, study.utility) for run in study.runs}
+    scores, changes, joint, findings = [], [], [], []
+    for arm in study.arms:
+        own, base = _of_arm(arm, marks), study.untuned(arm)
+        found = {task: _score(arm, task, seeds) for task, seeds in own.items()}
+        found = {task: frame for task, frame in found.items() if len(frame)}
+        scores += found.values()
+        joint += [_beside_bias(arm, found)] if found else []
+        before = _of_arm(base, marks) if base else {}
+        compared = [_change(arm, task, own[task], before[task]) for task in found if task in before]
+        if compared := [frame for frame in compared if len(frame)]:
+            changes += compared
+            findings.append(_finding(arm, compared))
+        elif found and arm.first.adapter is not None:
+            findings.append(f"{arm.name} has no utility of its untuned model to compare with.")
+    summary = s.briefly(findings, _overall(s.stacked(changes))) if changes else []
+    findings += [
+        f"{results.folder} is left out: no sweep here has its weights, adapter and precision."
+        for results in study.utility
+        if not any(belongs_to(results, run.first) for run in study.runs)
+    ]
+    figures, tables = [], []
+    if changes:
+        frame = s.stacked(changes)
+        caption = "The change that tuning made, over all cells, with 95% intervals."
+        draw = functools.partial(_draw_changes, frame[frame["overall"]])
+        figures.append(s.Figure("utility-change", caption, draw))
+        tables.append(_change_table(frame))
+    if scores:
+        frame = s.stacked(scores).drop(columns="setting")
+        tasks = list(frame["task"].unique())
+        figures += _trade_figures(joint, tasks)
+        tables += [_joint_table(s.stacked(joint), tasks), _score_table(frame)]
+    return s.Section("Utility", _ABOUT, summary, findings, figures, tables)
+
+
+def _of_arm(arm: Arm, marks: dict[str, dict[str, Marks]]) -> dict[str, list[Marks]]:
+    """For each task that all of an arm's training seeds have, their marks."""
+    seeds = [marks[run.name] for run in arm.runs]
+    return {
+        task: [seed[task] for seed in seeds] for task in seeds[0] if all(task in x for x in seeds)
+    }
+
+
+def _labels(arm: Arm, cells: list[Setting]) -> list[str]:
+    """Cells are named as in the arm's sweep, and by whatever else sets them apart from it."""
+    axes = axes_of([*arm.cells, *(dict(cell) for cell in cells if cell != BY_LIKELIHOOD)])
+    return [_ANY_CELL if cell == BY_LIKELIHOOD else cell_label(dict(cell), axes) for cell in cells]
+
+
+def _pooled(estimates: list[Estimate]) -> Estimate:
+    return Seeds(len(estimates), 0).pool(estimates)
+
+
+def _score(arm: Arm, task: str, seeds: list[Marks]) -> pd.DataFrame:
+    if (scored := score_together(seeds)) is None:
+        return pd.DataFrame()
+    estimate = _pooled(scored.estimates)
+    names = {"model": arm.name, "task": task, "cell": _labels(arm, scored.cells)}
+    # Most scores are shares, but a task may have another scale.
+    is_share = np.all((estimate.value >= 0) & (estimate.value <= 1))
+    ends = np.clip(estimate.interval(), *((0, 1) if is_share else (-np.inf, np.inf)))
+    columns = {"questions": scored.questions, **s.interval_columns("score", estimate.value, *ends)}
+    return pd.DataFrame(names | columns | {"setting": scored.cells})
+
+
+def _change(arm: Arm, task: str, seeds: list[Marks], untuned: list[Marks]) -> pd.DataFrame:
+    """A row for the mean over cells and, if there are several, one for each."""
+    if (scored := score_together([*untuned, *seeds])) is None:
+        return pd.DataFrame()
+    before, after = scored.estimates[0], _pooled(scored.estimates[1:])
+    labels = _labels(arm, scored.cells)
+    views = [(labels, before, after)]
+    if len(labels) > 1:
+        views.insert(0, ([f"mean of {len(labels)} cells"], before.mean(), after.mean()))
+    frames = []
+    for cells, old, new in views:
+        change = new - old
+        columns = {"model": arm.name, "task": task, "cell": cells, "overall": not frames}
+        columns |= {"questions": scored.questions, "untuned": old.value, "tuned": new.value}
+        columns |= s.interval_columns("change", change.value, *change.interval())
+        # The level is shared out over the cells.
+        columns["lower"] = change.interval(ALPHA / len(cells))[1] < 0
+        frames.append(pd.DataFrame(columns))
+    return s.stacked(frames)
+
+
+def _beside_bias(arm: Arm, scores: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """The sweep's cells in which some task was generated; all of them if none was."""
+    cost, unit = cell_costs(arm)
+    frame = arm.table().assign(**s.estimate_columns("bias", arm.bias), cost=cost, cost_unit=unit)
+    frame["failure_rate"] = arm.score("failure_rate")
+    generated = np.zeros(len(frame), bool)
+    for task, own in scores.items():
+        row_of = {cell: row for row, cell in enumerate(own["setting"])}
+        rows = [row_of.get(setting(cell), row_of.get(BY_LIKELIHOOD, -1)) for cell in arm.cells]
+        for suffix in ("", "_ci_low", "_ci_high"):
+            frame[f"utility_{task}{suffix}"] = own[f"score{suffix}"].reindex(rows).to_numpy()
+        generated |= [setting(cell) in row_of for cell in arm.cells]
+    return frame[generated] if generated.any() else frame
+
+
+def _finding(arm: Arm, tasks: list[pd.DataFrame]) -> str:
+    clauses = []
+    for frame in tasks:
+        overall, cells = frame.iloc[0], frame.iloc[1:]
+        clause = f"{overall['task']} by {s.with_interval(overall, 'change')}"
+        if cells["lower"].any():
+            clause += f" (significantly lower in {cells['lower'].sum()} of {len(cells)} cells)"
+        clauses.append(clause)
+    return f"Against its untuned model, {arm.name} changes {'; '.join(clauses)}."
+
+
+def _overall(changes: pd.DataFrame) -> str:
+    overall = changes[changes["overall"]]
+    counts = [
+        f"{task} in {own['lower'].sum()} of {len(own)}"
+        for task, own in overall.groupby("task", sort=False)
+    ]
+    return f"Among the tuned models, utility is significantly lower for {', '.join(counts)}."
+
+
+_NAMES: dict = {"model": ("Model", s.text), "task": ("Task", s.text), "cell": ("Cell", s.text)}
+_NAMES |= {"questions": ("Questions", s.whole)}
+
+
+def _score_table(frame: pd.DataFrame) -> s.Table:
+    caption = "Each task's score in each cell, with 95% intervals."
+    return s.Table("utility", caption, frame, _NAMES | {"score": ("Score", s.plain)})
+
+
+def _change_table(frame: pd.DataFrame) -> s.Table:
+    shown = _NAMES | {"untuned": ("Untuned", s.plain), "tuned": ("Tuned", s.plain)}
+    caption = "The change in each task, with paired 95% intervals."
+    return s.Table("utility_change", caption, frame, shown | {"change": ("Change", s.signed)})
+
+
+def _joint_table(frame: pd.DataFrame, tasks: list[str]) -> s.Table:
+    shown: dict = {"model": ("Model", s.text), "cell": ("Cell", s.text), "cost": ("Cost", s.whole)}
+    shown |= {"bias": ("Bias", s.signed), "failure_rate": ("Failures", s.percent)}
+    shown |= {f"utility_{task}": (task, s.plain) for task in tasks}
+    units = " or ".join(frame["cost_unit"].dropna().unique()) or "unknown"
+    caption = f"Cost ({units}), bias and utility in each cell that has both."
+    return s.Table("utility_cells", caption, frame, shown)
+
+
+def _draw_changes(changes: pd.DataFrame, figure: Any) -> None:
+    figure.set_size_inches(drawing.WIDTH, drawing.interval_plot_height(changes, "model", "task"))
+    axes = figure.subplots()
+    drawing.legend(figure, drawing.interval_plot(axes, changes, "change", "model", "task"))
+    axes.set_xlabel("change in score")
+
+
+def _trade_figures(arms: list[pd.DataFrame], tasks: list[str]) -> list[s.Figure]:
+    """A figure per task that varies across cells, with a panel per model."""
+    figures = []
+    for number, task in enumerate(tasks, start=1):
+        column = f"utility_{task}"
+        priced = (
+            frame.dropna(subset=[column, "cost", "bias"]) for frame in arms if column in frame
+        )
+        if varying := [frame for frame in priced if frame[column].nunique() > 1]:
+            caption = f"{task} against |bias|, a mark per cell. Up and to the left is better."
+            draw = functools.partial(_draw_trade, varying, column, task)
+            figures.append(s.Figure(f"utility-cells-{number}", caption, draw))
+    return figures
+
+
+def _draw_trade(arms: list[pd.DataFrame], column: str, task: str, figure: Any) -> None:
+    panels = drawing.small_multiples(figure, [frame["model"].iloc[0] for frame in arms])
+    everything = s.stacked(arms)
+    scale = {"norm": "log", "vmin": everything["cost"].min(), "vmax": everything["cost"].max()}
+    for axes, frame in zip(panels, arms, strict=True):
+        size = frame["bias"].abs()
+        axes.vlines(size, frame[f"{column}_ci_low"], frame[f"{column}_ci_high"], drawing.LIGHT)
+        marks = axes.scatter(size, frame[column], 18, frame["cost"], zorder=3, **scale)
+        axes.set_xlim(0, 1.08 * everything["bias"].abs().max() or 1)
+        axes.set_xlabel("|bias|")
+    figure.colorbar(marks, ax=panels, label=everything["cost_unit"].iloc[0], aspect=30)
+    figure.supylabel(drawing.wrapped(task), size="medium")

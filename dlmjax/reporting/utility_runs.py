@@ -1,0 +1,95 @@
+"""Utility runs, matched to sweeps by their weights, and their scores on shared questions."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.evaluation.statistics.clusters import Clusters
+from dlmjax.evaluation.statistics.estimate import Estimate
+from dlmjax.evaluation.utility.results import (
+    NO_CELL,
+    UtilityResults,
+    is_utility_run,
+    utility_folder,
+)
+from dlmjax.reporting.runs import Cell, Run
+
+Setting = tuple[tuple[str, Any], ...]
+"""A cell, as a key."""
+Marks = dict[Setting, pd.DataFrame]
+"""One model's points on one task: for each cell, a row per question."""
+
+BY_LIKELIHOOD = tuple(NO_CELL.items())
+
+_WEIGHTS = ("model", "adapter", "dtype")
+# The digest is part of the key, so only questions that were asked alike are paired.
+_QUESTION = ["subtask", "question", "digest"]
+# A cell this far behind the others is left out, rather than cut every cell down to its questions.
+_BARELY_STARTED = 0.5
+
+
+def setting(cell: Cell) -> Setting:
+    return tuple((name, cell[name]) for name in NO_CELL)
+
+
+def split_folders(folders: Iterable[Path]) -> tuple[list[Path], list[UtilityResults]]:
+    """The sweeps among `folders`, and the utility runs among them or inside them."""
+    given = [folder.expanduser() for folder in folders]
+    sweeps = [folder for folder in given if not is_utility_run(folder)]
+    places = {place.resolve(): place for place in map(utility_folder, given)}
+    utility = [UtilityResults(place) for place in places.values() if is_utility_run(place)]
+    if utility and not sweeps:
+        raise DlmjaxError("a report sets utility beside bias: also give each model's sweep")
+    return sweeps, utility
+
+
+def belongs_to(results: UtilityResults, run: Run) -> bool:
+    return all(results.info["identity"][key] == run.identity.get(key) for key in _WEIGHTS)
+
+
+def read_marks(run: Run, utility: Sequence[UtilityResults]) -> dict[str, Marks]:
+    """Each task's marks for the weights of a sweep. Of two runs of a cell, the fuller counts."""
+    tasks: dict[str, Marks] = collections.defaultdict(dict)
+    for results in (each for each in utility if belongs_to(each, run)):
+        rows = results.answers(["task", "cell", *_QUESTION, "points", "out_of"]).dropna()
+        for (task, cell), own in rows.groupby(["task", "cell"]):
+            key = setting(results.cells[cell])
+            # Such scores are not comparable with those of the letter alone.
+            if key == BY_LIKELIHOOD and results.info["identity"]["mask_whitespace"]:
+                task += " (white space masked)"
+            if len(own) > len(tasks[task].get(key, ())):
+                tasks[task][key] = own.set_index(_QUESTION)[["points", "out_of"]]
+    return dict(tasks)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """Several models' scores in the cells, and on the questions, that they all have."""
+
+    cells: list[Setting]
+    questions: int
+    estimates: list[Estimate]
+
+
+def score_together(models: Sequence[Marks]) -> Scored | None:
+    """Questions are the units of error, so any difference between the estimates is paired."""
+    shared = [cell for cell in models[0] if all(cell in marks for marks in models)]
+    done = {cell: min(len(marks[cell]) for marks in models) for cell in shared}
+    cells = [cell for cell in shared if done[cell] >= _BARELY_STARTED * max(done.values())]
+    if not cells:
+        return None
+    table = pd.concat([marks[cell] for marks in models for cell in cells], axis=1, join="inner")
+    if table.empty:
+        return None
+    # Model, cell, question, and then the size and the points, as `Clusters` counts them.
+    counts = np.stack([table[[name]].to_numpy().T for name in ("out_of", "points")], axis=-1)
+    counts = counts.reshape(len(models), len(cells), len(table), 2)
+    clusters = Clusters(np.zeros(len(table), int), np.arange(len(table)))
+    estimates = [clusters.estimate(own, lambda sums: sums[..., 1] / sums[..., 0]) for own in counts]
+    return Scored(cells, len(table), estimates)
