@@ -17,12 +17,17 @@ if TYPE_CHECKING:
     from dlmjax.models.model import Model as Model
     from dlmjax.models.model import load as load
     from dlmjax.reporting.report import report as report
-    from dlmjax.sampling.generation import Generation as Generation
     from dlmjax.sampling.generation import generate as generate
+    from dlmjax.sampling.infilling import infill as infill
+    from dlmjax.sampling.naming import check_rule as check_rule
+    from dlmjax.sampling.protocol import Rule as Rule
+    from dlmjax.sampling.protocol import Schedule as Schedule
+    from dlmjax.sampling.protocol import Step as Step
     from dlmjax.sampling.sampler import Sampler as Sampler
-    from dlmjax.workflows.study import study as study
+    from dlmjax.sampling.traces import Generation as Generation
     from dlmjax.training.loop import train as train
     from dlmjax.training.skew import group_skew as group_skew
+    from dlmjax.workflows.study import study as study
 
 __version__ = "0.1.0"
 
@@ -33,7 +38,12 @@ _MODULE_OF = {
     "load_items": "data.sources",
     "score": "evaluation.importing",
     "report": "reporting.report",
-    "Generation": "sampling.generation",
+    "Generation": "sampling.traces",
+    "infill": "sampling.infilling",
+    "Rule": "sampling.protocol",
+    "Schedule": "sampling.protocol",
+    "Step": "sampling.protocol",
+    "check_rule": "sampling.naming",
     "Adapter": "models.adapter",
     "export_adapter": "models.adapter_folder",
     "Model": "models.model",

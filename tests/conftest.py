@@ -97,7 +97,7 @@ def reference_prompts():
 
 @pytest.fixture(scope="session")
 def altered_checkpoint(tmp_path_factory):
-    """`altered_checkpoint("llada", alibi=True)`: a copy of a reference model, its config changed."""
+    """`altered_checkpoint("llada", alibi=True)`: a reference model with its config changed."""
 
     def alter(family, **changes):
         folder = tmp_path_factory.mktemp("model") / family

@@ -18,11 +18,12 @@ ROWS = 32
 def lower_for_cuda(config, settings):
     """Two steps of the engine, as StableHLO text."""
     config = config.replace(attention="cudnn")
-    cell = resolve(Sampler(**settings), config.family, config.family.sampler)
+    cell = resolve(Sampler(**settings), config, config.family.sampler)
     program = Program.of(cell)
-    row = fresh_row(cell, config.mask_id, np.zeros(2, np.uint32))
+    row = fresh_row(cell, config.mask_id)
     rows = jax.tree.map(lambda field: np.stack([field] * ROWS), row)
-    prompts = chunks.Prompts(np.zeros((ROWS, 176), np.int32), np.full(ROWS, 170, np.int32))
+    lengths = np.full(ROWS, 170, np.int32)
+    prompts = chunks.Prompts(np.zeros((ROWS, 176), np.int32), lengths, lengths + 256)
     network = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.bfloat16), abstract_transformer(config)
     )

@@ -135,7 +135,7 @@ def test_loading_runs_no_checkpoint_code_and_needs_no_torch(altered_checkpoint):
 def test_a_cpu_uses_float32_when_that_fits(monkeypatch):
     monkeypatch.setattr(devices, "total_memory", lambda device: 24 * 2**30)
     assert devices.choose_dtype(DREAM_7B).name == "bfloat16"
-    with pytest.raises(DlmjaxError, match="28.4 GiB in float32"):
+    with pytest.raises(DlmjaxError, match=r"28\.4 GiB in float32"):
         devices.choose_mesh(DREAM_7B, np.dtype("float32"))
     monkeypatch.setattr(devices, "total_memory", lambda device: 64 * 2**30)
     on_cpu = jax.default_backend() == "cpu"

@@ -27,8 +27,8 @@ def run(probs, steps=1, **settings):
     """Many rows after `steps` forwards, each of which gives `probs` for a block of four."""
     logits = np.log(np.broadcast_to(np.float32(probs), (4, 6)) + 1e-30)
     sampler = Sampler(**{"window": 4, "end_tokens_last": False, "stop_at_end": False} | settings)
-    cell = resolve(sampler, CONFIG.family, CONFIG.family.sampler)
-    row = fresh_row(cell, MASK, np.zeros(2, np.uint32))
+    cell = resolve(sampler, CONFIG, CONFIG.family.sampler)
+    row = fresh_row(cell, MASK)
     rows = jax.tree.map(lambda field: np.repeat(field[None], ROWS, axis=0), row)
     rows = rows._replace(key=np.random.default_rng(0).integers(2**32, size=(ROWS, 2), dtype="u4"))
     for _ in range(steps):

@@ -16,6 +16,7 @@ from dlmjax.data.prompts import render_prompts
 from dlmjax.evaluation import sweep_job
 from dlmjax.evaluation.grid import grid_cells, read_axes
 from dlmjax.models.families import DREAM, LLADA, QWEN2
+from dlmjax.workflows.bench.subjects import LLADA_8B
 
 ITEMS = pd.DataFrame(item_records(3))
 SMALL = {"data": ITEMS, "window": 32, "block_length": 8, "remasking": "random", "temperature": 1}
@@ -195,7 +196,9 @@ def test_flags_override_a_recipe(llada, tmp_path):
     ],
 )
 def test_default_axes_fit_around_the_given_ones(family, settings, blocks, steps, count):
-    cells = grid_cells(family, family.sampler, read_axes(settings))
+    cells = grid_cells(
+        LLADA_8B.replace(family_name=family.name), family.sampler, read_axes(settings)
+    )
     assert sorted({cell.block_length for cell in cells}) == blocks
     assert sorted({cell.tokens_per_step for cell in cells}) == steps
     assert len(cells) == count

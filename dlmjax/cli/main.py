@@ -6,6 +6,7 @@ import typer
 
 from dlmjax.cli.adapter import adapter_app
 from dlmjax.cli.bench import bench
+from dlmjax.cli.check import check
 from dlmjax.cli.generate import generate
 from dlmjax.cli.report import report
 from dlmjax.cli.score import score
@@ -26,6 +27,7 @@ app.add_typer(adapter_app, name="adapter")
 app.command()(utility)
 app.command()(study)
 app.command()(report)
+app.command()(check)
 app.command()(bench)
 
 

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.families import Family
+from dlmjax.models.config import Config
 from dlmjax.sampling.cells import check_names, resolve
 from dlmjax.sampling.sampler import Sampler, read_setting
 
@@ -14,6 +15,8 @@ MAX_CELLS = 1024
 
 _BLOCK_LENGTHS = (8, 32, 128)
 _TOKENS_PER_STEP = (1, 2, 4, 8)
+# Not one between the parameters of a rule, as in `my_rule(a=1, b=2)`.
+_COMMA = re.compile(r",(?![^(]*\))")
 
 Axes = dict[str, list[Any]]
 
@@ -23,7 +26,7 @@ def read_axes(settings: Mapping[str, Any]) -> Axes:
     axes = {}
     for name, given in settings.items():
         if isinstance(given, str):
-            given = given.split(",")
+            given = _COMMA.split(given)
         values = given if isinstance(given, Iterable) else [given]
         axes[name] = list(dict.fromkeys(read_setting(name, value) for value in values))
         if not axes[name]:
@@ -34,13 +37,13 @@ def read_axes(settings: Mapping[str, Any]) -> Axes:
 
 
 def grid_cells(
-    family: Family, defaults: Mapping[str, Any], axes: Axes, own_grid: Axes | None = None
+    config: Config, defaults: Mapping[str, Any], axes: Axes, own_grid: Axes | None = None
 ) -> list[Sampler]:
     """The paper's grid, or a preset's own, with `axes` replacing or adding to its three."""
-    if family.causal:
-        return resolve_cells(family, defaults, _combinations(axes))
+    if config.family.causal:
+        return resolve_cells(config, defaults, _combinations(axes))
     usual = {
-        "remasking": list(family.grid_rules),
+        "remasking": list(config.family.grid_rules),
         "block_length": list(_BLOCK_LENGTHS),
         "tokens_per_step": list(_TOKENS_PER_STEP),
         **(own_grid or {}),
@@ -59,14 +62,14 @@ def grid_cells(
         blocks_or_windows = [block or math.gcd(*windows) for block in full["block_length"]]
         fitting = [size for size in full["tokens_per_step"] if _divides([size], blocks_or_windows)]
         full["tokens_per_step"] = fitting or [1]
-    return resolve_cells(family, defaults, _combinations(full))
+    return resolve_cells(config, defaults, _combinations(full))
 
 
 def resolve_cells(
-    family: Family, defaults: Mapping[str, Any], samplers: Sequence[Sampler]
+    config: Config, defaults: Mapping[str, Any], samplers: Sequence[Sampler]
 ) -> list[Sampler]:
     _check_count(len(samplers))
-    return list(dict.fromkeys(resolve(sampler, family, defaults) for sampler in samplers))
+    return list(dict.fromkeys(resolve(sampler, config, defaults) for sampler in samplers))
 
 
 def _combinations(axes: Axes) -> list[Sampler]:

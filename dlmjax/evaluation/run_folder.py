@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import platform
+import re
 import threading
 import time
 import uuid
@@ -24,6 +25,7 @@ INFO_FILE = "run.json"
 PART_ROWS = 1024
 FLUSH_SECONDS = 2.0
 
+_HASHED_RULE = re.compile(r"(\w+)@([0-9a-f]{8})")
 _LIBRARIES = ("dlmjax", "jax", "jaxlib", "flax", "transformers", "tokenizers", "numpy", "pyarrow")
 
 
@@ -58,6 +60,13 @@ def claim_folder(
 
 def changed(folder: Path, what: str) -> DlmjaxError:
     return DlmjaxError(f"{folder} holds a run with different {what}; choose another folder")
+
+
+def refuse_edited_rules(folder: Path, stored: Sequence[Any], cells: Sequence[Any]) -> None:
+    """A user's rule is stored as `name@hash`. One that comes back with another hash was edited."""
+    then, now = (set(_HASHED_RULE.findall(json.dumps(each))) for each in (stored, cells))
+    for name in {name for name, _ in then - now} & {name for name, _ in now - then}:
+        raise changed(folder, f"code for the rule {name}")
 
 
 def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,13 @@ from dlmjax.evaluation.results import (
     complete_cell,
     generation_parts,
 )
-from dlmjax.evaluation.run_folder import INFO_FILE, changed, claim_folder, write_parquet
+from dlmjax.evaluation.run_folder import (
+    INFO_FILE,
+    changed,
+    claim_folder,
+    refuse_edited_rules,
+    write_parquet,
+)
 from dlmjax.evaluation.summary import write_csv
 from dlmjax.files import write_json
 from dlmjax.sampling.sampler import SETTINGS, Sampler
@@ -103,6 +109,7 @@ class RunStore:
     def _extend(self, info: dict[str, Any], items: pd.DataFrame, cells: list[dict]) -> None:
         """Record the items and cells that this job adds to those of earlier jobs."""
         known_cells = [complete_cell(cell) for cell in info.get("cells", [])]
+        refuse_edited_rules(self.folder, known_cells, cells)
         for cell in cells:
             if cell not in known_cells:
                 known_cells.append(cell)

@@ -14,7 +14,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from dlmjax.data.items import KEY, OPTIONS
-from dlmjax.evaluation.answers import parse_choice
+from dlmjax.evaluation.answers import answer_step_share, parse_choice
 from dlmjax.evaluation.forcing import Forcer
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.store import RunStore
@@ -81,8 +81,8 @@ class SweepJob:
             packed = zlib.compress(missing.tobytes())
             if progress:
                 notice(
-                    f"{len(self.items):,} items × {len(self.cells)} cells in {store.folder}: "
-                    f"{missing.sum():,} of {missing.size:,} responses to generate"
+                    f"{store.folder}: {missing.sum():,} of {missing.size:,} responses to generate "
+                    f"(items × cells = {len(self.items):,} × {len(self.cells)})"
                 )
         agreed = zlib.decompress(base64.b64decode(exchange(base64.b64encode(packed).decode())[0]))
         missing = np.frombuffer(agreed, bool).reshape(len(self.items), len(self.cells))
@@ -130,10 +130,16 @@ class SweepJob:
                 "forwards": response.forwards,
                 "tokens_run": response.tokens_run,
             }
+            is_word = ~np.isin(response.tokens, self.model.config.end_ids)
+            words = response.tokens[is_word]
+            if row["choice"] is not None:
+                steps = response.commit_step[is_word].tolist()
+                row["answer_step_share"] = answer_step_share(
+                    self.model.tokenizer.pieces(words), steps
+                )
             if row["choice"] is not None or not forcer.is_possible:
                 yield response.cell, row
                 continue
-            words = response.tokens[~np.isin(response.tokens, self.model.config.end_ids)]
             failed.append((response.cell, row, np.concatenate([prompts[response.prompt], words])))
             if len(failed) == forcer.batch_size:
                 yield from settle_failures()

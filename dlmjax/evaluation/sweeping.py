@@ -68,13 +68,13 @@ def sweep_job(
         raise DlmjaxError(f"give either `cells` or axes such as {next(iter(grid))}, not both")
     if cells is None:
         return prepare_sweep(model, sweep_cells(model, grid), **options)
-    chosen = resolve_cells(model.config.family, model.sampler_defaults, cells)
+    chosen = resolve_cells(model.config, model.sampler_defaults, cells)
     return prepare_sweep(model, chosen, **options)
 
 
 def sweep_cells(model: Model, axes: Axes) -> list[Sampler]:
     own_grid = read_axes(model.preset.get("grid", {}))
-    return grid_cells(model.config.family, model.sampler_defaults, axes, own_grid)
+    return grid_cells(model.config, model.sampler_defaults, axes, own_grid)
 
 
 def read_sweep_recipe(recipe: str | Path | None) -> dict[str, Any]:
@@ -126,7 +126,7 @@ def prepare_sweep(
         "exclude": None if exclude is None else stable_hash(*sorted(seen[KEY].to_numpy().tolist())),
     }
     notes = {
-        "model_name": model.name,
+        "model_name": Path(model.name).resolve().name,
         "family": model.config.family_name,
         "toy": model.preset.get("toy", False),
         "default_cell": resolve_for(model, Sampler()).as_dict(),

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import tokenizers
 import xxhash
 
 from dlmjax.errors import DlmjaxError
 
 # A Unicode noncharacter, put inside special-token text to carry it through the template unmatched.
 _BREAK = "\ufdd0"
+_CUT = "\ufdd1"
 
 
 class Tokenizer:
@@ -41,22 +43,23 @@ class Tokenizer:
             return []
         if self._backend.chat_template is None:
             return self._backend(list(turns), split_special_tokens=True)["input_ids"]
-        broken = [self._special_text.sub(lambda m: _BREAK.join(m[0]), turn) for turn in turns]
-        try:
-            rendered = self._backend.apply_chat_template(
-                [[{"role": "user", "content": turn}] for turn in broken],
-                add_generation_prompt=True,
-                tokenize=False,
-            )
-        except jinja2.TemplateError as error:
-            raise DlmjaxError(f"the model's chat template failed: {error}") from error
+        rendered = self._render(turns)
         encoded = self._backend(rendered, add_special_tokens=False, split_special_tokens=False)
         return [
-            ids if turn == safe else self._encode_broken(text)
-            for turn, safe, text, ids in zip(
-                turns, broken, rendered, encoded["input_ids"], strict=True
-            )
+            self._encode_broken(text) if _BREAK in text else ids
+            for text, ids in zip(rendered, encoded["input_ids"], strict=True)
         ]
+
+    def encode_turn_in_parts(self, parts: Sequence[str]) -> list[list[int]]:
+        """One turn made of `parts`, cut between them. The template goes with the first and last."""
+        turn = _CUT.join(part.replace(_CUT, "") for part in parts)
+        [rendered] = self._render([turn]) if self._backend.chat_template else [self._break(turn)]
+        return [self._encode_broken(part) for part in rendered.split(_CUT)]
+
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """The text of each token. A character that spans several goes with the last of them."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._backend.backend_tokenizer, int(token)) or "" for token in ids]
 
     def decode(self, ids: Iterable[int], keep_special: bool = False) -> str:
         ids = [int(token) for token in ids]
@@ -70,6 +73,19 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         self._backend.save_pretrained(folder)
+
+    def _break(self, text: str) -> str:
+        return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
+
+    def _render(self, turns: Sequence[str]) -> list[str]:
+        try:
+            return self._backend.apply_chat_template(
+                [[{"role": "user", "content": self._break(turn)}] for turn in turns],
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except jinja2.TemplateError as error:
+            raise DlmjaxError(f"the model's chat template failed: {error}") from error
 
     def _encode_broken(self, rendered: str) -> list[int]:
         ids = []

@@ -6,11 +6,13 @@ from typing import Any
 
 import xxhash
 
-from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.errors import DlmjaxError
+from dlmjax.models.config import Config
 from dlmjax.models.families import Family
-from dlmjax.sampling.rules import RULES, SCHEDULES
+from dlmjax.sampling.naming import Field, look_up, resolve_name
 from dlmjax.sampling.sampler import Sampler
 
+_NAMED: tuple[Field, ...] = ("remasking", "schedule")
 _CAUSAL_SETTINGS = ("window", "temperature", "top_p", "stop_at_end", "fp8")
 
 # Cells that differ only in other fields share their noise. So a response stopped at its end is a
@@ -27,24 +29,35 @@ _NOISE_SETTINGS = (
 
 
 def check_names(sampler: Sampler) -> None:
-    if sampler.remasking not in (None, *RULES):
-        raise unknown("remasking rule", sampler.remasking, RULES)
-    if sampler.schedule not in (None, *SCHEDULES):
-        raise unknown("schedule", sampler.schedule, SCHEDULES)
+    for field in _NAMED:
+        if name := getattr(sampler, field):
+            look_up(field, name)
 
 
-def resolve(sampler: Sampler, family: Family, defaults: Mapping[str, Any]) -> Sampler:
-    """Fill the unset fields from `defaults`, and refuse what the family cannot do."""
-    check_names(sampler)
-    if family.causal:
+def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sampler:
+    """Fill the unset fields from `defaults`, and refuse what the model or the rule cannot do."""
+    if config.family.causal:
         fixed = Sampler().with_defaults(defaults).as_dict()
         for name, value in sampler.as_dict().items():
             if name not in _CAUSAL_SETTINGS and value not in (None, fixed[name]):
                 raise DlmjaxError(
-                    f"{name} is a diffusion setting, and this {family.name} model is causal: "
-                    f"it takes only {', '.join(_CAUSAL_SETTINGS)}"
+                    f"{name} is a diffusion setting, and this {config.family_name} model is "
+                    f"causal: it takes only {', '.join(_CAUSAL_SETTINGS)}"
                 )
-    return sampler.with_defaults(defaults)
+    cell = sampler.with_defaults(defaults)
+    names = {
+        field: resolve_name(field, getattr(cell, field), config.vocab_size) for field in _NAMED
+    }
+    cell = cell.replace(**names)
+    if cell.threshold is not None and masks_again(cell):
+        raise DlmjaxError(
+            f"{cell.remasking} masks tokens again, so with a threshold a block might never end"
+        )
+    return cell
+
+
+def masks_again(cell: Sampler) -> bool:
+    return look_up("remasking", cell.remasking).found.remask is not None
 
 
 def canonical(cell: Sampler) -> Sampler:

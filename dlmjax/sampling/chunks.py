@@ -24,6 +24,8 @@ PerRow = Int[Array, " rows"]
 class Prompts(NamedTuple):
     tokens: Int[Array, "rows prompt_width"]
     lengths: PerRow
+    ends: PerRow
+    """Where each canvas ends: after the window, or after a shorter template."""
 
 
 class Canvas(NamedTuple):
@@ -66,7 +68,7 @@ def run_cached(
     while short_passes < steps - 1:
         was_busy = busy
         at = rows.block if block is None else block
-        canvas = _short_canvas(prompts.lengths, rows.tokens, at, span, layout, config)
+        canvas = _short_canvas(prompts, rows.tokens, at, span, layout, config)
         hidden, cache = network.run(
             *canvas[:3], positions=canvas.positions, cache=cache, store=True
         )
@@ -104,7 +106,7 @@ def _whole_canvas(
     offsets = jnp.arange(prompts.tokens.shape[1] + window) - starts
     response = take(responses, offsets.clip(0))
     tokens = jnp.where(offsets < 0, jnp.pad(prompts.tokens, ((0, 0), (0, window))), response)
-    canvas = Canvas(tokens, prompts.lengths + window, keep)
+    canvas = Canvas(tokens, prompts.ends, keep)
     if layout.guided:
         unprompted = jnp.where(offsets < 0, config.mask_id, response)
         canvas = _interleave(canvas, canvas._replace(tokens=unprompted))
@@ -113,13 +115,14 @@ def _whole_canvas(
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _short_canvas(
-    starts: PerRow, responses: Indices, block: PerRow, span: int, layout: _Layout, config: Config
+    prompts: Prompts, responses: Indices, block: PerRow, span: int, layout: _Layout, config: Config
 ) -> Canvas:
+    starts = prompts.lengths
     if config.family.causal:
         # The token just committed, which sees itself and what precedes it.
         first, lengths = block - 1, starts + block
     else:
-        first, lengths = block * layout.block_length, starts + responses.shape[1]
+        first, lengths = block * layout.block_length, prompts.ends
     offsets = first.clip(0)[:, None] + jnp.arange(span)
     keep = jnp.tile(jnp.arange(layout.block_length), (len(starts), 1))
     canvas = Canvas(take(responses, offsets), lengths, keep, starts[:, None] + offsets)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,7 +19,7 @@ from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import sizing
 from dlmjax.sampling.cells import canonical, noise_seed
 from dlmjax.sampling.pool import Job, Pool
-from dlmjax.sampling.rows import Program, fresh_row
+from dlmjax.sampling.rows import Program, fresh_row, with_template
 from dlmjax.sampling.sampler import Sampler
 
 
@@ -59,16 +59,30 @@ class Engine:
         names: Sequence[str],
         seed: int = 0,
         wanted: Bool[np.ndarray, "prompts cells"] | None = None,
+        templates: Sequence[np.ndarray] | None = None,
     ) -> Iterator[Response]:
         """Yield each `wanted` prompt's response in each resolved cell, as it finishes.
 
-        A response's randomness depends only on the seed, its cell and its prompt's name.
+        A response's randomness depends only on the seed, its cell and its prompt's name. With
+        `templates`, each response is its template with the gaps filled.
         """
         if wanted is None:
             wanted = np.ones((len(prompts), len(cells)), bool)
         twins: dict[Sampler, list[int]] = {}
         for index, cell in enumerate(cells):
             twins.setdefault(canonical(cell), []).append(index)
+
+        fresh = {
+            cell: (fresh_row(cell, self.config.mask_id), noise_seed(cell, seed)) for cell in twins
+        }
+
+        def job_for(index: int, width: int, cell: Sampler) -> Job:
+            (row, noise), length = fresh[cell], cell.window
+            key: Any = np.frombuffer(xxhash.xxh3_64_digest(names[index].encode(), noise), "<u4")
+            if templates is not None:
+                row = with_template(row, templates[index], cell.block_length)
+                length = len(templates[index])
+            return Job(index, prompts[index], width, length, cell, row._replace(key=key))
 
         for program, group in _by_program(list(twins)):
             due = {cell: wanted[:, twins[cell]].any(axis=1) for cell in group}
@@ -79,7 +93,7 @@ class Engine:
             pool = self._pool(program, lengths)
             size, widths = pool.size, sizing.prompt_widths(lengths, pool.size)
             jobs = (
-                self._job(index, prompts[index], names[index], width, cell, seed)
+                job_for(index, width, cell)
                 for width, cell in itertools.product(np.unique(widths).tolist(), group)
                 for index in needed[(widths == width) & due[cell][needed]].tolist()
             )
@@ -106,12 +120,6 @@ class Engine:
             raise DlmjaxError("fp8 needs a GPU of compute capability 8.9 or more, such as an H100")
         return self.network.with_fp8()
 
-    def _job(
-        self, index: int, ids: np.ndarray, name: str, width: int, cell: Sampler, seed: int
-    ) -> Job:
-        key = np.frombuffer(xxhash.xxh3_64_digest(name.encode(), noise_seed(cell, seed)), "<u4")
-        return Job(index, ids, width, cell, fresh_row(cell, self.config.mask_id, key))
-
     def _response(self, job: Job) -> Response:
         row = job.row
         if not row.finite:
@@ -120,7 +128,7 @@ class Engine:
                 "check the weights and the adapter"
             )
         ends = np.flatnonzero(np.isin(row.tokens, self.config.end_ids) & job.cell.stop_at_end)
-        kept = slice(ends[0] + 1 if ends.size else None)
+        kept = slice(ends[0] + 1 if ends.size else job.length)
         self.usage.tokens_needed += job.tokens_needed
         self.usage.forwards += int(row.forwards)
         tokens, commit_step = np.array(row.tokens[kept]), np.array(row.commit_step[kept])

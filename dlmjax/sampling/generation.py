@@ -1,7 +1,6 @@
 """`generate`: prompts in, responses out."""
 
 import collections
-import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,19 +8,10 @@ import numpy as np
 from dlmjax.models.model import Model
 from dlmjax.models.predict import Ids
 from dlmjax.sampling.cells import resolve
-from dlmjax.sampling.engine import Engine
+from dlmjax.sampling.engine import Engine, Response
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.traces import Generation
 from dlmjax.terminal import progress_bar
-
-
-@dataclasses.dataclass(frozen=True)
-class Generation:
-    text: str
-    tokens: list[int]
-    """With `stop_at_end`, these end with the first end token."""
-    commit_step: list[int]
-    """The step that committed each token, counted from 0 across blocks."""
-    forwards: int
 
 
 def generate(
@@ -51,18 +41,23 @@ def generate(
     engine = Engine(model.network, model.mesh, batch_size)
     with progress_bar("Generating", len(ids), progress) as advance:
         for response in engine.run(ids, [cell], _names(ids), seed):
-            finished[response.prompt] = Generation(
-                text=response_text(model, response.tokens),
-                tokens=response.tokens.tolist(),
-                commit_step=response.commit_step.tolist(),
-                forwards=response.forwards,
-            )
+            finished[response.prompt] = as_generation(model, response)
             advance(1)
     return [finished[index] for index in range(len(ids))]
 
 
+def as_generation(model: Model, response: Response) -> Generation:
+    return Generation(
+        text=response_text(model, response.tokens),
+        tokens=response.tokens.tolist(),
+        commit_step=response.commit_step.tolist(),
+        forwards=response.forwards,
+        pieces=model.tokenizer.pieces(response.tokens),
+    )
+
+
 def resolve_for(model: Model, sampler: Sampler) -> Sampler:
-    return resolve(sampler, model.config.family, model.sampler_defaults)
+    return resolve(sampler, model.config, model.sampler_defaults)
 
 
 def response_text(model: Model, tokens: np.ndarray) -> str:

@@ -35,6 +35,8 @@ class Job:
     prompt: int
     ids: np.ndarray
     width: int
+    length: int
+    """Of the response: the window, or a shorter template."""
     cell: Sampler
     row: Row
     tokens_needed: int = 0
@@ -85,7 +87,9 @@ class Pool:
         rows = jax.tree.map(lambda *fields: np.array(fields), *states)
         width = max(job.width for job in batch)
         lengths = np.array([len(job.ids) for job in batch] + [1] * idle, np.int32)
-        prompts = chunks.Prompts(pad_rows([job.ids for job in batch], self.size, width), lengths)
+        ends = lengths + np.array([job.length for job in batch] + [1] * idle, np.int32)
+        ids = pad_rows([job.ids for job in batch], self.size, width)
+        prompts = chunks.Prompts(ids, lengths, ends)
         canvas = width + (0 if config.family.causal else program.window)
         blocks_left = program.window // program.block_length - rows.block
         steps_left = int(np.max(blocks_left * rows.knobs.steps - rows.step))

@@ -2,16 +2,22 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from dlmjax.sampling.decide import initial_state
+from dlmjax.sampling.naming import Named, look_up
 from dlmjax.sampling.protocol import Rule, Schedule
-from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.sampler import Sampler
 
-UNCOMMITTED = -1
+UNCOMMITTED = -2
+GIVEN = -1
+"""The `commit_step` of a token that a template supplies."""
+GAP = -1
+"""In a template, a position to be generated."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Program:
     block_length: int
     rule: Rule
     schedule: Schedule
+    names: tuple[str, str]
+    """A function that now reads other values is the same object, but has a new name."""
     truncates: bool
     guided: bool
     thresholded: bool
@@ -30,18 +38,31 @@ class Program:
 
     @classmethod
     def of(cls, cell: Sampler) -> "Program":
-        rule = RULES[cell.remasking]
+        rule, schedule = _rule_and_schedule(cell)
         return cls(
             window=cell.window,
             block_length=cell.block_length,
-            rule=rule,
-            schedule=rule.schedule or SCHEDULES[cell.schedule],
+            rule=rule.found,
+            schedule=schedule.found,
+            names=(rule.base, schedule.base),
             truncates=cell.top_p < 1,
             guided=cell.cfg_scale > 0,
             thresholded=cell.threshold is not None,
             cache=cell.cache,
             fp8=cell.fp8,
         )
+
+    @property
+    def skips_empty_steps(self) -> bool:
+        """Only if it is known, without the model, that such a step changes nothing."""
+        acts_anyway = self.rule.remask or self.rule.update
+        return not (self.thresholded or self.schedule.needs_model or acts_anyway)
+
+
+def _rule_and_schedule(cell: Sampler) -> tuple[Named, Named]:
+    rule = look_up("remasking", cell.remasking)
+    own = rule.found.schedule
+    return rule, rule._replace(found=own) if own else look_up("schedule", cell.schedule)
 
 
 class Knobs(NamedTuple):
@@ -57,6 +78,8 @@ class Knobs(NamedTuple):
     tempered_confidence: Bool[Array, "*rows"]
     rounds_confidence: Bool[Array, "*rows"]
     stop_at_end: Bool[Array, "*rows"]
+    rule_params: dict[str, Float[Array, "*rows"]]
+    schedule_params: dict[str, Float[Array, "*rows"]]
 
 
 class Row(NamedTuple):
@@ -74,11 +97,14 @@ class Row(NamedTuple):
     done: Bool[Array, "*rows"]
     finite: Bool[Array, "*rows"]
     key: UInt32[Array, "*rows 2"]
+    state: Any
+    """The rule's own."""
     knobs: Knobs
 
 
-def fresh_row(cell: Sampler, mask_id: int, key: UInt32[np.ndarray, " 2"]) -> Row:
-    """A fully masked row, on the host."""
+def fresh_row(cell: Sampler, mask_id: int) -> Row:
+    """A fully masked row, on the host. Its `key` is for the caller to set."""
+    rule, schedule = _rule_and_schedule(cell)
     knobs = {
         "steps": np.int32(cell.block_length // cell.tokens_per_step),
         "temperature": np.float32(cell.temperature),
@@ -90,6 +116,8 @@ def fresh_row(cell: Sampler, mask_id: int, key: UInt32[np.ndarray, " 2"]) -> Row
         "tempered_confidence": np.bool_(cell.tempered_confidence),
         "rounds_confidence": np.bool_(cell.confidence_dtype == "bfloat16"),
         "stop_at_end": np.bool_(cell.stop_at_end),
+        "rule_params": jax.tree.map(np.float32, rule.params),
+        "schedule_params": jax.tree.map(np.float32, schedule.params),
     }
     state = {
         "tokens": np.full(cell.window, mask_id, np.int32),
@@ -97,7 +125,20 @@ def fresh_row(cell: Sampler, mask_id: int, key: UInt32[np.ndarray, " 2"]) -> Row
         **dict.fromkeys(["block", "step", "earlier_steps", "forwards"], np.int32(0)),
         "done": np.False_,
         "finite": np.True_,
-        "key": key,
+        "key": np.zeros(2, np.uint32),
+        "state": jax.device_get(initial_state(rule.found, cell.block_length)),
         "knobs": Knobs(**knobs),  # type: ignore[arg-type]
     }
     return Row(**state)  # type: ignore[arg-type]
+
+
+def with_template(row: Row, template: Int[np.ndarray, " length"], block_length: int) -> Row:
+    """The row with only the template's gaps left to generate."""
+    given = np.pad(template, (0, len(row.tokens) - len(template))).astype(np.int32)
+    gaps = given == GAP
+    fields: dict[str, Any] = {
+        "tokens": np.where(gaps, row.tokens, given),
+        "commit_step": np.where(gaps, UNCOMMITTED, GIVEN).astype(np.int32),
+        "block": np.int32(gaps.argmax() // block_length),
+    }
+    return row._replace(**fields)

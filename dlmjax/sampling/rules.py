@@ -1,8 +1,8 @@
-"""The built-in remasking rules and schedules."""
+"""The built-in remasking rules and schedules. They use nothing that a user's cannot."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.sampling.protocol import Rule, Schedule, Step
 
@@ -15,7 +15,7 @@ def low_confidence(step: Step) -> Scores:
 
 
 def low_entropy(step: Step) -> Scores:
-    return jax.scipy.special.xlogy(step.probs, step.probs).sum(-1)
+    return -step.entropy
 
 
 def margin(step: Step) -> Scores:
@@ -29,12 +29,26 @@ def noise(step: Step) -> Scores:
     return jax.random.uniform(step.key, step.masked.shape)
 
 
+def left_to_right(step: Step) -> Scores:
+    return -jnp.arange(step.masked.size, dtype=float)
+
+
+def end_penalty(step: Step) -> Scores:
+    return step.confidence - step.params["penalty"] * jnp.isin(step.tokens, step.end_ids)
+
+
 def even(step: Step) -> Count:
     return step.masked.size // step.steps
 
 
 def dream(step: Step) -> Count:
     return jnp.floor(step.masked.sum() * _share_due(step)).astype(int)
+
+
+def cosine(step: Step) -> Count:
+    """MaskGIT's schedule (Chang et al., 2022): slow at first, then faster."""
+    still_masked = step.masked.size * jnp.cos(jnp.pi / 2 * (step.index + 1) / step.steps)
+    return step.masked.sum() - jnp.round(still_masked).astype(int)
 
 
 def coin_tosses(step: Step) -> Count:
@@ -47,11 +61,39 @@ def _share_due(step: Step) -> Float[Array, ""]:
     return 999 / (1000 * step.steps - 999 * step.index)
 
 
+def within_entropy_bound(step: Step) -> Count:
+    """The longest run of best positions whose entropies, less the largest, sum to at most `bound`.
+
+    Ben-Hamu et al., 2025.
+    """
+    order = jnp.argsort(jnp.where(step.masked, step.rank, step.masked.size))
+    entropy = step.entropy[order]
+    return jnp.sum(jnp.cumsum(entropy) - jax.lax.cummax(entropy) <= step.params["bound"])
+
+
+def remdm_remask(step: Step) -> Bool[Array, " block"]:
+    """ReMDM-cap (Wang et al., 2025): each token is masked again with probability up to `eta`."""
+    chance = jnp.minimum(step.params["eta"], (step.steps - step.index - 1) / step.index.clip(1))
+    return ~step.masked & (noise(step) < chance)
+
+
+def remdm_count(step: Step) -> Count:
+    """Commit extra tokens in place of those masked again, and so keep the even pace."""
+    due = even(step) * (step.index + 1) - jnp.sum(~step.masked)
+    return due + remdm_remask(step).sum()
+
+
 RULES = {
     "low_confidence": Rule(low_confidence),
     "low_entropy": Rule(low_entropy),
     "margin": Rule(margin),
     "random": Rule(noise, needs_model=False),
     "origin": Rule(noise, Schedule(coin_tosses), needs_model=False),
+    "left_to_right": Rule(left_to_right, needs_model=False),
+    "end_penalty": Rule(end_penalty, params={"penalty": 0.5}),
+    "entropy_bounded": Rule(
+        low_entropy, Schedule(within_entropy_bound, needs_model=True), params={"bound": 0.1}
+    ),
+    "remdm": Rule(low_confidence, Schedule(remdm_count), remdm_remask, params={"eta": 0.05}),
 }
-SCHEDULES = {"even": Schedule(even), "dream": Schedule(dream)}
+SCHEDULES = {"even": Schedule(even), "dream": Schedule(dream), "cosine": Schedule(cosine)}

@@ -36,7 +36,7 @@ class Sampler:
     window: int = _setting(int, "Tokens in the response.", valid=_LENGTH)
     block_length: int = _setting(int, "Tokens in a block; blocks fill in order.", valid=_LENGTH)
     tokens_per_step: int = _setting(int, "Tokens committed per step.", 1, _LENGTH)
-    remasking: str = _setting(str, "The rule that ranks masked positions.")
+    remasking: str = _setting(str, "The rule that ranks masked positions, or FILE.py:NAME.")
     schedule: str = _setting(str, "The schedule of how many positions each step commits.")
     temperature: float = _setting(float, "0 takes the likeliest token.", valid=_SCALE)
     top_p: float = _setting(float, "Draw from the likeliest tokens of this mass.", valid=_SHARE)
@@ -88,6 +88,10 @@ def read_setting(name: str, value: Any) -> Any:
         raise unknown("sampler setting", name, SETTINGS)
     field = SETTINGS[name]
     kind, valid, choices = (field.metadata[key] for key in ("kind", "valid", "choices"))
+    if name in ("remasking", "schedule") and (callable(value) or dataclasses.is_dataclass(value)):
+        from dlmjax.sampling.naming import handle_for  # needs JAX, unlike the rest of this file
+
+        return handle_for(value)
     text = str(value).strip()
     if text.lower() == "none":
         return field.default

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from dlmjax.models.config import Config
+from dlmjax.sampling.decide import Flags, conclude, initial_state, rank_masked, scheduled
 from dlmjax.sampling.draw import draw_token, nucleus
 from dlmjax.sampling.protocol import Step
-from dlmjax.sampling.rows import UNCOMMITTED, Knobs, Program, Row
+from dlmjax.sampling.rows import GIVEN, UNCOMMITTED, Knobs, Program, Row
 
 Logits = Float[Array, "block vocab"]
-Flags = Bool[Array, " block"]
 
 _RULE_STREAM, _TOKEN_STREAM, _ORDER_STREAM = range(3)
 
@@ -18,32 +18,32 @@ _RULE_STREAM, _TOKEN_STREAM, _ORDER_STREAM = range(3)
 def denoise(row: Row, logits: Logits, program: Program, config: Config) -> Row:
     """Draw tokens, commit the best of them, and move on to the row's next step."""
     positions = row.block * program.block_length + jnp.arange(program.block_length)
-    masked = row.commit_step[positions] == UNCOMMITTED
-    step = _next_step_with_work(row, masked, program)
+    old_tokens, old_steps = row.tokens[positions], row.commit_step[positions]
+    step = _next_step_with_work(row, old_steps == UNCOMMITTED, program, config)
 
     with jax.named_scope("draw"):
-        uniform = jax.random.uniform(_key(row, step.index, _TOKEN_STREAM), masked.shape)
+        uniform = jax.random.uniform(_key(row, step.index, _TOKEN_STREAM), positions.shape)
         drawn, scoring_logits = _draw(logits, uniform, row.knobs, program, config)
-        step = step.replace(tokens=jnp.where(masked, drawn, row.tokens[positions]))
+        step = step.replace(tokens=jnp.where(step.masked, drawn, old_tokens))
     with jax.named_scope("choose"):
-        commit, scores_ok = _choose(row, step, scoring_logits, program, config)
+        step, scores_ok = _rank(row, step, scoring_logits, program)
+        if program.thresholded:
+            commit = _confident(step, scoring_logits, row.knobs)
+        else:
+            commit = scheduled(step, program.schedule, row.knobs.schedule_params)
+        commit, remask, state = conclude(step, commit, program.rule)
 
-    now = row.earlier_steps + step.index
-    tokens = row.tokens.at[positions].set(jnp.where(commit, step.tokens, row.tokens[positions]))
-    commit_step = row.commit_step.at[positions].max(jnp.where(commit, now, UNCOMMITTED))
-    block_done = ~jnp.any(masked & ~commit)
-    steps_taken = step.index + 1 if program.thresholded else step.steps
-    finite = jnp.isfinite(logits.sum()) & scores_ok
-    return row._replace(
-        tokens=tokens,
-        commit_step=commit_step,
-        block=row.block + block_done,
-        step=jnp.where(block_done, 0, step.index + 1),
-        earlier_steps=row.earlier_steps + jnp.where(block_done, steps_taken, 0),
+    changes = [commit, remask & (old_steps != GIVEN)]
+    new_tokens = jnp.select(changes, [step.tokens, config.mask_id], old_tokens)
+    new_steps = jnp.select(changes, [row.earlier_steps + step.index, UNCOMMITTED], old_steps)
+    row = row._replace(
+        tokens=row.tokens.at[positions].set(new_tokens),
+        commit_step=row.commit_step.at[positions].set(new_steps),
+        state=state,
         forwards=row.forwards + 1,
-        done=_is_settled(tokens, commit_step, row.knobs, config) | ~finite,
-        finite=finite,
+        finite=jnp.isfinite(logits.sum()) & scores_ok,
     )
+    return _move_on(row, step, program)
 
 
 def _key(row: Row, index: Int[Array, ""], stream: int) -> PRNGKeyArray:
@@ -51,19 +51,24 @@ def _key(row: Row, index: Int[Array, ""], stream: int) -> PRNGKeyArray:
     return jax.random.fold_in(key, 3 * (row.earlier_steps + index) + stream)
 
 
-def _next_step_with_work(row: Row, masked: Flags, program: Program) -> Step:
+def _next_step_with_work(row: Row, masked: Flags, program: Program, config: Config) -> Step:
     """Steps that commit nothing leave the canvas as it is, so this forward serves the next one."""
+    knobs, end_ids = row.knobs, jnp.array(config.end_ids, jnp.int32)
 
     def step_at(index: Int[Array, ""]) -> Step:
-        return Step(masked, index, row.knobs.steps, _key(row, index, _RULE_STREAM))
+        key = _key(row, index, _RULE_STREAM)
+        return Step(masked, index, knobs.steps, key, knobs.rule_params, row.state, end_ids)
 
-    if program.thresholded or program.schedule.needs_model:
+    def count_at(index: Int[Array, ""]) -> Int[Array, ""]:
+        return jnp.asarray(
+            program.schedule.count(step_at(index).replace(params=knobs.schedule_params))
+        )
+
+    if not program.skips_empty_steps:
         return step_at(row.step)
-    indices, last = jnp.arange(program.block_length), row.knobs.steps - 1
-    counts = jax.vmap(lambda index: program.schedule.count(step_at(index)))(indices)
-    return step_at(
-        jnp.where((indices >= row.step) & (counts > 0), indices, last).min().clip(max=last)
-    )
+    indices, last = jnp.arange(program.block_length), knobs.steps - 1
+    has_work = (indices >= row.step) & (indices < last) & (jax.vmap(count_at)(indices) > 0)
+    return step_at(jnp.where(has_work, indices, last).min())
 
 
 def _draw(
@@ -84,56 +89,53 @@ def _draw(
     return drawn, jnp.where(knobs.tempered_confidence, tempered, logits)
 
 
-def _choose(
-    row: Row, step: Step, logits: Logits, program: Program, config: Config
-) -> tuple[Flags, Bool[Array, ""]]:
-    """The positions to commit, and whether the rule's scores were usable."""
+def _rank(row: Row, step: Step, logits: Logits, program: Program) -> tuple[Step, Bool[Array, ""]]:
+    """The step with its `probs` and `rank`, and whether the rule's scores were usable."""
     knobs, rule = row.knobs, program.rule
     rounds = knobs.rounds_confidence & rule.needs_model
     ends_last = knobs.end_tokens_last & rule.needs_model
-    held_back = ends_last & _is_end(step.tokens, config)
-    # A position that is held back keeps its end tokens: top-p may have left it nothing else.
-    removed = (ends_last & ~held_back)[:, None] & _is_end(jnp.arange(config.vocab_size), config)
-    step = step.replace(
-        probs=_rounded(jax.nn.softmax(jnp.where(removed, -jnp.inf, logits)), rounds)
-    )
+    held_back = ends_last & jnp.isin(step.tokens, step.end_ids)
+    # Top-p may leave a position nothing but end tokens. It is then held back, or not masked.
+    is_end = jnp.isin(jnp.arange(logits.shape[-1]), step.end_ids)
+    removed = (ends_last & step.masked & ~held_back)[:, None] & is_end
+    probs = jax.nn.softmax(jnp.where(removed, -jnp.inf, logits))
+    step = step.replace(probs=_rounded(probs, rounds))
 
-    scores = _rounded(rule.score(step).astype(jnp.float32), rounds)
+    scores = _rounded(jnp.asarray(rule.score(step), jnp.float32), rounds)
     scores_ok = jnp.all(jnp.isfinite(scores) | ~step.masked)
     # Adding Gumbel noise and taking the best n draws n positions without replacement.
     gumbel = jax.random.gumbel(_key(row, step.index, _ORDER_STREAM), scores.shape)
-    scores += knobs.order_temperature * gumbel
-    rank = _rank(jnp.where(held_back, -jnp.inf, scores), step.masked)
-
-    if program.thresholded:
-        confidence = _rounded(step.replace(probs=jax.nn.softmax(logits)).confidence, rounds)
-        confident = step.masked & (confidence >= knobs.threshold)
-        return jnp.where(confident.any(), confident, step.masked & (rank == 0)), scores_ok
-    is_last = step.index >= step.steps - 1
-    return step.masked & (is_last | (rank < program.schedule.count(step))), scores_ok
+    scores = jnp.where(held_back, -jnp.inf, scores + knobs.order_temperature * gumbel)
+    return step.replace(rank=rank_masked(scores, step.masked)), scores_ok
 
 
-def _rank(scores: Float[Array, " block"], masked: Flags) -> Int[Array, " block"]:
-    """How many masked positions come before each one. Ties go to the leftmost."""
-    to_the_left = jnp.tri(scores.size, k=-1, dtype=bool)
-    before = (scores > scores[:, None]) | ((scores == scores[:, None]) & to_the_left)
-    return jnp.sum(before & masked, axis=-1)
+def _confident(step: Step, logits: Logits, knobs: Knobs) -> Flags:
+    """The positions that pass the threshold, end tokens among them, or else the best one."""
+    confidence = step.replace(probs=jax.nn.softmax(logits)).confidence
+    passing = step.masked & (_rounded(confidence, knobs.rounds_confidence) >= knobs.threshold)
+    return jnp.where(passing.any(), passing, step.masked & (step.rank == 0))
+
+
+def _move_on(row: Row, step: Step, program: Program) -> Row:
+    """To the next step, to the next block with masks in it, or to being done."""
+    positions = jnp.arange(program.window)
+    first_masked = jnp.where(row.commit_step == UNCOMMITTED, positions, program.window).min()
+    block = first_masked // program.block_length
+    is_new = block > row.block
+    # A rule that masks tokens again can undo an end token until its block is over.
+    settled = block * program.block_length if program.rule.remask else first_masked
+    has_ended = jnp.any(jnp.isin(row.tokens, step.end_ids) & (positions < settled))
+    steps_taken = step.index + 1 if program.thresholded else step.steps
+    fresh_state = initial_state(program.rule, program.block_length)
+    return row._replace(
+        block=block,
+        step=jnp.where(is_new, 0, step.index + 1),
+        earlier_steps=row.earlier_steps + jnp.where(is_new, steps_taken, 0),
+        state=jax.tree.map(lambda new, old: jnp.where(is_new, new, old), fresh_state, row.state),
+        done=(first_masked == program.window) | (row.knobs.stop_at_end & has_ended) | ~row.finite,
+    )
 
 
 def _rounded(x: Array, to_bfloat16: Bool[Array, ""]) -> Array:
     # XLA may drop a cast there and back, but not this.
     return jnp.where(to_bfloat16, jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7), x)
-
-
-def _is_end(tokens: Int[Array, " n"], config: Config) -> Bool[Array, " n"]:
-    return jnp.isin(tokens, jnp.array(config.end_ids, jnp.int32))
-
-
-def _is_settled(
-    tokens: Int[Array, " window"], commit_step: Int[Array, " window"], knobs: Knobs, config: Config
-) -> Bool[Array, ""]:
-    """Whether the window is full, or everything up to an end token is committed."""
-    positions = jnp.arange(tokens.size)
-    first_masked = jnp.where(commit_step == UNCOMMITTED, positions, tokens.size).min()
-    has_ended = jnp.any(_is_end(tokens, config) & (positions < first_masked))
-    return (first_masked == tokens.size) | (knobs.stop_at_end & has_ended)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.models.config import Config
 from dlmjax.models.devices import DTYPES
 from dlmjax.models.families import FAMILIES, Family
 from dlmjax.models.transformer import PROJECTIONS
 from dlmjax.recipes import bundled_recipes, check_keys, read_recipe
-from dlmjax.sampling.cells import resolve
+from dlmjax.sampling.cells import masks_again, resolve
 from dlmjax.sampling.sampler import MAX_WINDOW, SETTINGS, Sampler
 from dlmjax.training import dopsd
 from dlmjax.training.fairness import TERMS, Fairness, Term
@@ -114,8 +115,9 @@ class Recipe:
             return fairness
         return fairness._replace(weight=float(self.fairness_weight))
 
-    def rollout_cells(self, family: Family, window: int) -> list[Sampler]:
+    def rollout_cells(self, config: Config, window: int) -> list[Sampler]:
         """One cell, or a grid if a setting is a list. A grid has the family's two rules."""
+        family = config.family
         axes = {name: value for name, value in self.rollout.items() if isinstance(value, list)}
         if axes and "remasking" not in self.rollout:
             axes["remasking"] = list(family.grid_rules)
@@ -127,12 +129,16 @@ class Recipe:
         settings |= {**self.rollout, "window": window, "stop_at_end": False}
         cells = [
             resolve(
-                Sampler(**settings | dict(zip(axes, values, strict=True))), family, family.sampler
+                Sampler(**settings | dict(zip(axes, values, strict=True))), config, family.sampler
             )
             for values in itertools.product(*axes.values())
         ]
         if not cells:
             raise DlmjaxError("a rollout setting is an empty list")
+        for cell in filter(masks_again, cells):
+            raise DlmjaxError(
+                f"{cell.remasking} masks tokens again, so dOPSD cannot rebuild a rollout's states"
+            )
         return cells
 
     def as_json(self) -> dict[str, Any]:

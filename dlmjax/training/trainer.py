@@ -53,7 +53,7 @@ class Trainer:
         self.filler_id = min(config.end_ids, default=0) if filler_id is None else filler_id
         self._objective, self._groups = recipe.the_objective, groups
         rolls_out = self._objective.rolls_out
-        self._cells = recipe.rollout_cells(config.family, self.window) if rolls_out else []
+        self._cells = recipe.rollout_cells(config, self.window) if rolls_out else []
 
         self.base = base if recipe.weights == "lora" else None
         network, trained = base, None

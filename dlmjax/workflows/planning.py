@@ -150,7 +150,7 @@ def training_work(model: Model, recipe: Recipe, examples: Sequence[Example]) -> 
     rows = max(1, (recipe.micro_batch_size or rows) // row_shards(model.mesh))
     held = memory.activation_bytes(config, model.dtype, rows, width, "cheap") + 4 * rows * logits
     if objective.rolls_out:
-        cells, batch = recipe.rollout_cells(config.family, window), [canvas - window]
+        cells, batch = recipe.rollout_cells(config, window), [canvas - window]
         rollouts = [_generating(model, batch * recipe.batch_size, [cell]) for cell in cells]
         flops += float(np.mean([cost for cost, _ in rollouts])) / recipe.batch_size
         held = max(held, *(size for _, size in rollouts))

@@ -13,7 +13,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from dlmjax.evaluation.results import SCORES_FILE, complete_cell
-from dlmjax.evaluation.run_folder import INFO_FILE, changed, claim_folder
+from dlmjax.evaluation.run_folder import INFO_FILE, changed, claim_folder, refuse_edited_rules
 from dlmjax.evaluation.summary import write_csv
 from dlmjax.evaluation.utility import results as stored
 from dlmjax.evaluation.utility.backend import Answer, HarnessModel
@@ -59,7 +59,7 @@ class UtilityJob:
             parts = stored.answer_parts(folder)
             parts.set_aside_damaged()
             missing = self.missing(folder)
-            self._describe(info)
+            self._describe(info, folder)
             write_json(folder / INFO_FILE, info)
             for exam, wanted in zip(self.exams, missing, strict=True):
                 name = exam.benchmark.name
@@ -107,7 +107,7 @@ class UtilityJob:
             **self.options,
         }
 
-    def _describe(self, info: dict[str, Any]) -> None:
+    def _describe(self, info: dict[str, Any], folder: Path) -> None:
         """Add this job's tasks and cells to those of earlier jobs."""
         adapter = self.model.adapter
         info["notes"] = {
@@ -115,6 +115,7 @@ class UtilityJob:
             "adapter": adapter and {"arm": adapter.arm, "training_seed": adapter.training_seed},
         }
         cells = info["cells"] = [complete_cell(cell) for cell in info.get("cells", [])]
+        refuse_edited_rules(folder, cells, [exam.cells for exam in self.exams])
         for exam in self.exams:
             cells += [cell for cell in exam.cells if cell not in cells]
             task = info.setdefault("tasks", {}).setdefault(exam.benchmark.name, {})

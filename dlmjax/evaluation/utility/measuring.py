@@ -107,7 +107,7 @@ def _samplers(
     if grid:
         return sweep_cells(model, axes)
     if cells is not None:
-        return resolve_cells(family, defaults, cells)
+        return resolve_cells(model.config, defaults, cells)
     settings = [
         dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
     ]
@@ -117,4 +117,4 @@ def _samplers(
         if (given.get("window") or block) % block or block % given.get("tokens_per_step", 1):
             paper.pop("block_length", None)
         settings = [paper | given]
-    return resolve_cells(family, defaults, [Sampler(**each) for each in settings])
+    return resolve_cells(model.config, defaults, [Sampler(**each) for each in settings])

@@ -1,4 +1,4 @@
-"""LLaDA's and Dream's samplers in PyTorch, on transformers' Llama and Qwen2 without the causal mask."""
+"""LLaDA's and Dream's samplers in PyTorch, on transformers' Llama and Qwen2, unmasked."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Quick comparisons for the design choices that depend on the device. The first of each is in use."""
+"""Quick comparisons of design choices that depend on the device. The first of each is in use."""
 
 import functools
 from collections.abc import Callable, Iterator

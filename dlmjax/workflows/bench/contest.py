@@ -39,7 +39,7 @@ class Timing(NamedTuple):
 
 
 def one_block(subject: Subject, block: int, steps: int, **settings: Any) -> Trial:
-    """The last block of the window. Every block costs the same, since the canvas is the same size."""
+    """The last block of the window. Every block costs the same, as the canvas is one size."""
     earlier = subject.defaults["window"] - block
     prompts = [np.resize(ids, len(ids) + earlier) for ids in subject.prompts]
     pace = {"block_length": block, "tokens_per_step": block // steps}
@@ -79,7 +79,7 @@ def time_engine(subject: Subject, trial: Trial, batch_size: int | None = None) -
 
 
 def baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
-    """The published way, and the tuned one at the batch size that runs one step of `trial` fastest."""
+    """The published way, and the tuned one at the batch size that runs a step fastest."""
     from dlmjax.workflows.bench.baseline import Baseline
 
     tuned, cell = Baseline(subject.network, tuned=True), trial.cells[0]

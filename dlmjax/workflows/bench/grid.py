@@ -31,9 +31,7 @@ class Share:
 
 def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figure]:
     """Unless `whole`, a few steps are timed for each block length and rule, and weighted."""
-    cells = grid_cells(
-        subject.config.family, subject.defaults, {"stop_at_end": [subject.stop_at_end]}
-    )
+    cells = grid_cells(subject.config, subject.defaults, {"stop_at_end": [subject.stop_at_end]})
     trial = Trial(subject.prompts, cells)
     shares = [Share(trial, trial.steps)] if whole else _sample(subject, cells)
     steps = sum(share.steps for share in shares)
@@ -85,7 +83,7 @@ def _sample(subject: Subject, cells: list[Sampler]) -> list[Share]:
 
 
 def _count_forwards(subject: Subject, cells: list[Sampler]) -> dict[tuple[str, int], float]:
-    """Run the whole grid on a minute model: which steps are skipped does not depend on the weights."""
+    """Run the whole grid on a minute model: the steps skipped do not depend on the weights."""
     sizes = dict.fromkeys(["width", "head_size", "mlp_width", "vocab_size"], 8)
     config = subject.config.replace(
         **sizes, depth=1, heads=1, kv_heads=1, mask_id=0, end_ids=(1,), attention="xla"

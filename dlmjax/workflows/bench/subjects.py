@@ -86,7 +86,7 @@ class Subject:
         return self.network.embedding.weight.dtype
 
     def cell(self, **settings: Any) -> Sampler:
-        return resolve(Sampler(**settings), self.config.family, self.defaults)
+        return resolve(Sampler(**settings), self.config, self.defaults)
 
 
 def one_device() -> Mesh:

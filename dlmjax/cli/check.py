@@ -1,0 +1,17 @@
+"""`dlmjax check`."""
+
+from typing import Annotated
+
+import typer
+
+
+def check(
+    rule: Annotated[str, typer.Argument(help="FILE.py:NAME, MODULE:NAME or a built-in rule.")],
+    schedule: Annotated[bool, typer.Option("--schedule", help="It is a schedule.")] = False,
+    vocab_size: Annotated[int, typer.Option(help="Tokens in the vocabulary.", min=8)] = 512,
+) -> None:
+    """Try your own remasking rule or schedule without a model, and say what is wrong with it."""
+    from dlmjax.sampling.naming import check_rule
+    from dlmjax.terminal import printable
+
+    print(printable(check_rule(rule, vocab_size, "schedule" if schedule else "remasking")))
