@@ -18,10 +18,11 @@ def bench(
         ),
     ] = None,
     part: Annotated[
-        str | None, typer.Option(help="Only these of grid, cache, fp8, choices, with commas.")
+        str | None,
+        typer.Option(help="Only these of grid, cache, fp8, sft, dopsd, choices, with commas."),
     ] = None,
     prompts: Annotated[
-        int | None, typer.Option(help="How many prompts.", show_default="8 on a CPU, 128 on a GPU")
+        int | None, typer.Option(help="How many prompts.", show_default="8 on a CPU, 96 on a GPU")
     ] = None,
     whole_grid: Annotated[
         bool, typer.Option("--whole-grid", help="Time every step of the grid, not a sample.")
@@ -32,7 +33,7 @@ def bench(
     prompt_file: Annotated[
         Path | None, typer.Option(help="For --model: a table with a `prompt` column.")
     ] = None,
-    window: Annotated[int | None, typer.Option(help="Tokens in a response.", min=32)] = None,
+    window: Annotated[int | None, typer.Option(help="Tokens in a response.", min=8)] = None,
     trace: Annotated[
         Path | None, typer.Option(help="Write a profiler trace to this folder.")
     ] = None,

@@ -34,6 +34,11 @@ def torch_model(network: Transformer) -> Any:
     return model.requires_grad_(False).eval()
 
 
+def release_memory() -> None:
+    """Give back what PyTorch has cached on the GPU, before JAX sizes its batches."""
+    torch.cuda.empty_cache()
+
+
 @dataclasses.dataclass
 class Baseline:
     """The published way by default. `tuned` is the best that we can make of it.
@@ -54,11 +59,13 @@ class Baseline:
                 layer.compile(dynamic=True)
         return model
 
-    def generate(self, prompts: Sequence[np.ndarray], cell: Sampler) -> np.ndarray:
+    def batches(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
         order = np.argsort([len(ids) for ids in prompts]) if self.tuned else np.arange(len(prompts))
+        return np.split(order, range(self.batch_size, len(prompts), self.batch_size))
+
+    def generate(self, prompts: Sequence[np.ndarray], cell: Sampler) -> np.ndarray:
         responses = np.zeros((len(prompts), cell.window), int)
-        for start in range(0, len(prompts), self.batch_size):
-            batch = order[start : start + self.batch_size]
+        for batch in self.batches(prompts):
             with torch.no_grad():
                 canvas, _ = self.denoise([prompts[index] for index in batch], cell)
             responses[batch] = canvas[:, -cell.window :].cpu().numpy()
@@ -102,8 +109,10 @@ class Baseline:
 
     def _llada_step(self, block: Tensor, logits: Tensor, inside: slice, cell: Sampler) -> None:
         config = self.network.config
-        drawn = _draw(logits, cell, config.mask_id)[0] if cell.temperature else None
-        if drawn is None:
+        if cell.temperature:
+            logits, inside = logits[:, inside], slice(None)
+            drawn = _draw(logits, cell, config.mask_id)[0]
+        else:
             kept = logits[..., config.mask_id].clone()
             logits[..., config.mask_id] = -torch.inf
             drawn = logits.argmax(-1)

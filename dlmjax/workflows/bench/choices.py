@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dlmjax.models.attention import Rotary
+from dlmjax.models.attention import Rotary, attend
 from dlmjax.models.linear import project
 from dlmjax.models.transformer import Hidden, Layer, Span
 from dlmjax.workflows.bench import measure
@@ -45,8 +45,34 @@ def compare_choices(subject: Subject) -> Iterator[Figure]:
     yield timed("projections, separate", jax.jit(_projections), apart)
     yield timed("projections, fused", jax.jit(_projections), [[jnp.concatenate(g)] for g in apart])
 
+    yield from _ceiling(subject, layers, timed)
+
     for size in (rows, rows // 2, rows * 2, rows * 4):
         yield timed(f"{size} rows in a batch", one_by_one, layers, size)
+
+
+def _ceiling(
+    subject: Subject, layers: list[Layer], timed: Callable[..., Figure]
+) -> Iterator[Figure]:
+    """What a layer's two kinds of product reach on their own: the engine cannot beat their mean."""
+    config, rate = subject.config, measure.matmul_rate(subject.dtype)
+
+    def attention(_: Layer, x: Hidden, span: Span) -> Hidden:
+        query = x.reshape(*x.shape[:2], config.heads, -1)
+        shared = query[:, :, : config.kv_heads]
+        return attend(query, shared, -shared, span.lengths, config, False).reshape(x.shape)
+
+    def products(layer: Layer, x: Hidden, span: Span) -> Hidden:
+        shared = jnp.tile(layer.key(x) + layer.value(x), config.heads // config.kv_heads)
+        x = layer.output(layer.query(x) + shared)
+        return layer.down(layer.gate(x) + layer.up(x)) / 2
+
+    for name, part, flops in [
+        ("the seven projections alone", products, 2 * config.layer_weights),
+        ("attention alone", attention, 4 * _CANVAS * config.heads * config.head_size),
+    ]:
+        ms = timed(name, functools.partial(_in_turn, jax.jit(part)), layers).value
+        yield Figure(name, 100 * len(layers) * _CANVAS * flops / (ms / 1e3) / rate, "% of the rate")
 
 
 def _layer(layer: Layer, x: Hidden, span: Span) -> Hidden:

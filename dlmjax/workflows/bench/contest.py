@@ -40,7 +40,7 @@ class Timing(NamedTuple):
 
 def one_block(subject: Subject, block: int, steps: int, **settings: Any) -> Trial:
     """The last block of the window. Every block costs the same, as the canvas is one size."""
-    earlier = subject.defaults["window"] - block
+    earlier = max(subject.defaults["window"] - block, 0)
     prompts = [np.resize(ids, len(ids) + earlier) for ids in subject.prompts]
     pace = {"block_length": block, "tokens_per_step": block // steps}
     return Trial(prompts, [subject.cell(window=block, stop_at_end=False, **pace, **settings)])
@@ -97,8 +97,11 @@ def baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
 
 def time_baseline(baseline: "Baseline", trial: Trial) -> float:
     """Seconds for each prompt. A slow way is spared all but 32 of them."""
+    from dlmjax.workflows.bench.baseline import release_memory
+
     prompts = trial.prompts if baseline.tuned else trial.prompts[:32]
     taken = measure.seconds(lambda: [baseline.generate(prompts, cell) for cell in trial.cells])
+    release_memory()
     return taken / len(prompts)
 
 

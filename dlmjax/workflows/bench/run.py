@@ -15,11 +15,11 @@ from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.models.devices import describe_hardware
 from dlmjax.models.model import Model
 from dlmjax.terminal import notice
-from dlmjax.workflows.bench import choices, grid, measure, modes, subjects
+from dlmjax.workflows.bench import choices, grid, measure, modes, subjects, training
 from dlmjax.workflows.bench.measure import Figure
 from dlmjax.workflows.bench.subjects import Subject
 
-PARTS = ("grid", "cache", "fp8", "choices")
+PARTS = ("grid", "cache", "fp8", "sft", "dopsd", "choices")
 
 
 def bench(
@@ -40,15 +40,19 @@ def bench(
     """
     # PyTorch shares the GPU, so JAX must take only what it uses.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    with_torch = importlib.util.find_spec("torch") is not None
+    with_torch = all(map(importlib.util.find_spec, ["torch", "peft"]))
     if not with_torch:
-        notice("PyTorch is not installed, so there is no baseline: install the `bench` extra.")
+        notice(
+            "PyTorch or PEFT is not installed, so there is no baseline: install the `bench` extra."
+        )
     runners: dict[str, Callable[[Subject], Iterator[Figure]]] = {
         "grid": functools.partial(
             grid.time_grid, with_torch=with_torch, whole=whole_grid or bool(model)
         ),
         "cache": modes.time_dual_cache,
         "fp8": modes.time_fp8,
+        "sft": functools.partial(training.time_sft, with_torch=with_torch),
+        "dopsd": functools.partial(training.time_dopsd, with_torch=with_torch, window=window),
         "choices": choices.compare_choices,
     }
     for part in parts:
@@ -66,7 +70,7 @@ def bench(
             )
             with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
                 for figure in runners[part](subject):
-                    notice(f"  {figure.name:<34}{figure.value:>10.4g} {figure.unit}")
+                    notice(f"  {figure.name:<38}{figure.value:>10.4g} {figure.unit}")
                     records.append({"shape": subject.name, "part": part, **figure._asdict()})
     return {"hardware": hardware, "jax": jax.__version__, "figures": records}
 
@@ -85,4 +89,4 @@ def _subjects(
     if shape not in subjects.SHAPES:
         raise unknown("shape", shape, subjects.SHAPES)
     for name, config in subjects.SHAPES[shape].items():
-        yield subjects.random_subject(name, config, count or (8 if measure.on_cpu() else 128))
+        yield subjects.random_subject(name, config, count or (8 if measure.on_cpu() else 96))

@@ -1,0 +1,82 @@
+"""An optimiser step of SFT and of dOPSD, with rank-32 LoRA on all seven projections."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dlmjax.errors import DlmjaxError
+from dlmjax.training.batch import Example
+from dlmjax.training.recipe import Recipe, load_recipe
+from dlmjax.training.trainer import Trainer
+from dlmjax.workflows.bench import measure
+from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.subjects import Subject
+
+_ANSWER_TOKENS = 5
+_UNIT = "ms per example"
+
+
+def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
+    recipe = load_recipe("sft", subject.config.family, steps=1000)
+    prompts = (subject.prompts * recipe.batch_size)[: recipe.batch_size]
+    examples = [Example(ids, np.resize(ids, _ANSWER_TOKENS)) for ids in prompts]
+    rival_ms, losses = {}, []
+    for name, rival in _rivals(subject, recipe) if with_torch else ():
+        losses.append(rival.step(examples))
+        rival_ms[name] = _ms_each(functools.partial(rival.step, examples), examples)
+        yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
+
+    trainer = Trainer(subject.network, subject.mesh, recipe)
+    loss = trainer.step(examples)["loss"]
+    tolerance = 1e-4 if subject.dtype == np.float32 else 0.02
+    if not all(math.isclose(loss, other, rel_tol=tolerance) for other in losses):
+        raise DlmjaxError(f"the first loss is {loss} in dlmjax and {losses} in PyTorch")
+    ms = _ms_each(lambda: (trainer.step(examples), trainer.weights), examples)
+    yield from _against("SFT", ms, rival_ms)
+
+
+def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterator[Figure]:
+    """The cost grows faster than the window, so by default that is much less than 256."""
+    short_window, count = (32, 4) if measure.on_cpu() else (64, 8)
+    window = window or short_window
+    examples = [Example(ids) for ids in subject.prompts[:count]]
+    yield Figure("window", window, "tokens")
+    exact, sampled = (
+        load_recipe(name, subject.config.family, steps=1000, window=window)
+        for name in ("dopsd", "dopsd-sampled")
+    )
+    [rollout], rival_ms = exact.rollout_cells(subject.config, window), {}
+    for name, rival in _rivals(subject, exact) if with_torch else ():
+        rival.step(examples, rollout.replace(window=4, block_length=4))
+        rival_ms[name] = _ms_each(functools.partial(rival.step, examples, rollout), examples)
+        yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
+
+    for name, recipe in [("exact", exact), ("sampled", sampled)]:
+        # The second trainer repeats the first one's step, and so finds every shape compiled.
+        for _ in range(2):
+            trainer = Trainer(subject.network, subject.mesh, recipe)
+            ms = _ms_each(functools.partial(trainer.step, examples), examples)
+        yield from _against(name, ms, rival_ms)
+
+
+def _rivals(subject: Subject, recipe: Recipe) -> Iterator[tuple[str, Any]]:
+    from dlmjax.workflows.bench.baseline import Baseline, release_memory
+    from dlmjax.workflows.bench.baseline_training import BaselineTrainer
+
+    tuned = Baseline(subject.network, 4 if measure.on_cpu() else 16, tuned=True)
+    yield "published", BaselineTrainer(Baseline(subject.network), recipe)
+    yield "tuned", BaselineTrainer(tuned, recipe)
+    release_memory()
+
+
+def _ms_each(step: Callable[[], Any], examples: list[Example]) -> float:
+    return 1e3 * measure.seconds(step) / len(examples)
+
+
+def _against(name: str, ms: float, rival_ms: dict[str, float]) -> Iterator[Figure]:
+    yield Figure(f"dlmjax, {name}", ms, _UNIT)
+    for rival, theirs in rival_ms.items():
+        yield Figure(f"speed-up of {name} over {rival}", theirs / ms, "×")
