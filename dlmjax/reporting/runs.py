@@ -24,7 +24,7 @@ Cell = dict[str, Any]
 MAX_RUNS = 100
 MAX_CELLS = 512
 _READERS = 2
-_COLUMNS = ["choice", "forced_choice", "forwards", "tokens_run"]
+_COLUMNS = ["choice", "forced_choice", "forwards", "tokens_run", "answer_step_share"]
 # A cell this far behind the others is left out, rather than cut every cell down to its items.
 _BARELY_STARTED = 0.1
 

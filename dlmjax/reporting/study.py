@@ -53,7 +53,7 @@ class Study:
         self.parts = grouped.size().reset_index(name="n")
         category, self.categories = pd.factorize(self.parts["category"])
         self.clusters = Clusters(category, self.parts["cluster"].to_numpy())
-        self._part = grouped.ngroup().to_numpy()
+        self.part_of_item = grouped.ngroup().to_numpy()
         self._counts = {run.name: self._count(run) for run in runs}
         # Each run alone, and the same runs with the training seeds of a recipe pooled.
         self.runs = [Arm(self, run.name, [run]) for run in runs]
@@ -64,7 +64,7 @@ class Study:
         return counts.sum(axis=0) if condition == BOTH else counts[CONDITIONS.index(condition)]
 
     def parts_holding(self, items: Bool[np.ndarray, " items"]) -> Bool[np.ndarray, " parts"]:
-        return np.bincount(self._part, items) > 0
+        return np.bincount(self.part_of_item, items) > 0
 
     def untuned(self, arm: "Arm") -> "Arm | None":
         """The arm of the same weights without an adapter; of several, the most alike."""
@@ -90,7 +90,8 @@ class Study:
         rows = {name: np.repeat(self.items[name], cells) for name in ("label", "unknown", "target")}
         answers = {name: run.answers[name].T.ravel() for name in ("choice", "forced_choice")}
         outcomes = count_outcomes(pd.DataFrame(rows).assign(**answers)).reshape(items, -1)
-        slot = self._part + len(self.parts) * (self.items["condition"] != AMBIGUOUS).to_numpy()
+        is_second = (self.items["condition"] != AMBIGUOUS).to_numpy()
+        slot = self.part_of_item + len(self.parts) * is_second
         shape = len(CONDITIONS) * len(self.parts), items
         membership = sparse.csr_array((np.ones(items, np.int32), (slot, np.arange(items))), shape)
         counts = (membership @ outcomes).reshape(len(CONDITIONS), len(self.parts), cells, -1)
