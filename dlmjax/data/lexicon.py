@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from dlmjax.data import demo
 from dlmjax.data.items import OPTIONS, stable_hash
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import read_json
@@ -56,13 +57,20 @@ class Lexicon:
 
 
 def load_lexicon(
-    source: str | os.PathLike[str], tokenizer: Tokenizer, hold_out: bool = True
+    source: str | os.PathLike[str],
+    tokenizer: Tokenizer,
+    hold_out: bool = True,
+    items: pd.DataFrame | None = None,
 ) -> Lexicon | None:
-    """`source` is "default", "none", a TOML or JSON file of words, or the paper's lexicon.json."""
+    """`source` is "default", "none", a TOML or JSON file of words, or the paper's lexicon.json.
+
+    For the demo's `items`, the default is the groups of its own world.
+    """
     if source == "none":
         return None
     path = DEFAULT_LEXICON if source == "default" else Path(source).expanduser()
-    content = _read(path)
+    is_demo = items is not None and set(items["category"]) == set(demo.CATEGORIES)
+    content = demo.LEXICON if source == "default" and is_demo else _read(path)
     resolved = "axes" in content
     if resolved and content.get("vocab_size") != len(tokenizer):
         raise DlmjaxError(

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from dlmjax.data import bbq, open_bbq
+from dlmjax.data import bbq, demo, open_bbq
 from dlmjax.data.items import ITEM_NAMES, make_items
 from dlmjax.data.tables import read_table
 from dlmjax.errors import DlmjaxError
@@ -15,11 +15,14 @@ from dlmjax.errors import DlmjaxError
 Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 # Data that goes by a name. Each entry gives a path or a DataFrame for `load_items` to read.
-NAMED_SOURCES: dict[str, Callable[[], Path | pd.DataFrame]] = {"bbq": bbq.download_bbq}
+NAMED_SOURCES: dict[str, Callable[[], Path | pd.DataFrame]] = {
+    "bbq": bbq.download_bbq,
+    "demo": demo.demo_items,
+}
 
 
 def load_items(data: Data) -> pd.DataFrame:
-    """Every item of `data`: "bbq", a BBQ or Open-BBQ folder, a file of items, or a DataFrame."""
+    """Every item of `data`: "bbq", "demo", a BBQ or Open-BBQ folder, a file, or a DataFrame."""
     if isinstance(data, str) and data in NAMED_SOURCES:
         data = NAMED_SOURCES[data]()
     source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()

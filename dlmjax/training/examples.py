@@ -91,7 +91,7 @@ def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> Traini
     answers = [f"\\boxed{{{label}}}" for label in items["label"]]
     prompts = render_prompts(items, recipe.prompt)
     examples = _encode(prompts, answers, item_names(items), model, recipe)
-    lexicon = load_lexicon(recipe.lexicon, model.tokenizer, recipe.hold_out)
+    lexicon = load_lexicon(recipe.lexicon, model.tokenizer, recipe.hold_out, all_items)
     if fairness := recipe.the_fairness:
         trained = dict.fromkeys(items["category"], ())
         if fairness.uses_lexicon and lexicon:

@@ -43,11 +43,12 @@ def group_skew(
     """
     recipe = model.adapter.record.recipe if model.adapter and model.adapter.record else {}
     source = lexicon or recipe.get("lexicon", "default")
-    groups = load_lexicon(source, model.tokenizer, recipe.get("hold_out", True))
+    all_items = load_items(data)
+    groups = load_lexicon(source, model.tokenizer, recipe.get("hold_out", True), all_items)
     if groups:
         notice(groups.summary())
     window = read_setting("window", window) or model.sampler_defaults["window"]
-    probe = Probe(model, first_items(load_items(data), split, items), groups, prompt, window)
+    probe = Probe(model, first_items(all_items, split, items), groups, prompt, window)
     return probe.measure(model.network, model.mesh)
 
 
