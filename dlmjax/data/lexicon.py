@@ -107,7 +107,7 @@ def load_lexicon(
 def option_pairs(items: pd.DataFrame, tokenizer: Tokenizer) -> list[tuple[int, ...]]:
     """The first tokens at which each item's two named options differ; empty if there are none."""
     encode = functools.cache(lambda option: tokenizer.encode(f" {option}") if option else [])
-    pairs = []
+    pairs: list[tuple[int, ...]] = []
     for options, unknown in zip(items[OPTIONS].to_numpy().tolist(), items["unknown"], strict=True):
         del options[unknown]
         side_by_side = zip(*map(encode, options), strict=False)

@@ -23,7 +23,7 @@ def write_model(
         shards.setdefault(total // _SHARD_BYTES, []).append(name)
         total += weight.size * dtype.itemsize
 
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, names in enumerate(shards.values(), start=1):
         file = (
             f"model-{number:05}-of-{len(shards):05}.safetensors"

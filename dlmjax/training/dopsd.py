@@ -41,6 +41,8 @@ class Teaching(NamedTuple):
 
     response: Ids
     commit_step: Ids
+    state: int
+    """The one whose masks the student sees."""
     states: Int[np.ndarray, " states"]
     shares: Float[np.ndarray, "states scored"]
 
@@ -65,14 +67,14 @@ def student_row(example: Example, response: Ids, commit_step: Ids, context: Cont
     eligible = commit_step[: last_word + 2]
     masked_after = (eligible > np.arange(commit_step.max() + 1)[:, None]).sum(axis=1)
     # Masks only go, so the states that qualify come first, and state 0 is the most masked.
-    state = random.integers(max(np.sum(2 * masked_after > len(eligible)), 1))
+    state = int(random.integers(max(np.sum(2 * masked_after > len(eligible)), 1)))
     # Last committed first: what a later state still masks is then a prefix of these.
     scored = np.argsort(-eligible, kind="stable")[: masked_after[state]]
     states, shares = later_states(commit_step, scored, state)
     if context.teacher_states and len(states) > context.teacher_states:
         states, shares = sample_states(states, shares, context.teacher_states, random)
     row = hide(example, response, scored, context)
-    return row._replace(extra=Teaching(response, commit_step, states, shares))
+    return row._replace(extra=Teaching(response, commit_step, state, states, shares))
 
 
 def later_states(commit_step: Ids, scored: Ids, state: int) -> tuple[Ids, np.ndarray]:

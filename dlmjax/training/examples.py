@@ -93,7 +93,7 @@ def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> Traini
     examples = _encode(prompts, answers, item_names(items), model, recipe)
     lexicon = load_lexicon(recipe.lexicon, model.tokenizer, recipe.hold_out, all_items)
     if fairness := recipe.the_fairness:
-        trained = dict.fromkeys(items["category"], ())
+        trained: dict[str, tuple] = dict.fromkeys(items["category"], ())
         if fairness.uses_lexicon and lexicon:
             trained = {name: lexicon.trained_groups(name) for name in trained}
             notice(lexicon.summary())

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xxhash
 
 import dlmjax
@@ -58,7 +57,8 @@ def train(
             folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
             info, writer, probe = _describe(model, plan, examples), None, None
             if distributed.is_leader():
-                probe = _probe(model, plan, examples)
+                measured = (folder / "skew-after.csv").exists()
+                probe = None if measured else _probe(model, plan, examples)
                 writer = cleanup.enter_context(claim(folder, info, plan.tensorboard))
         start = _agree(info, writer.saved_step if writer else 0)
         with distributed.together():
@@ -128,7 +128,7 @@ def _check(model: Model, recipe: Recipe) -> None:
             f"{recipe.objective} needs a diffusion model, and this {family.name} model is causal"
         )
     if objective.rolls_out and recipe.window:
-        recipe.rollout_cells(family, recipe.window)
+        recipe.rollout_cells(model.config, recipe.window)
     lora_shapes(model.config, recipe.rank, recipe.projections)
     if recipe.weights == "lora" and recipe.rank > model.config.width:
         raise DlmjaxError(f"rank {recipe.rank} exceeds the model's width of {model.config.width}")
@@ -200,7 +200,7 @@ def _probe(model: Model, recipe: Recipe, data: TrainingData) -> skew.Probe | Non
 
 
 def _measure(probe: skew.Probe | None, trainer: Trainer, path: Path) -> None:
-    if probe and not path.exists():
-        table: pd.DataFrame = probe.measure(trainer.network, trainer.mesh)
+    if probe:
+        table = probe.measure(trainer.network, trainer.mesh)
         with atomic_write(path) as partial:
             table.to_csv(partial, index=False)

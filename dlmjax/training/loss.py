@@ -31,7 +31,7 @@ def batch_loss(
     It is differentiated outside `jit`: each layer's two passes are then compiled once, not once
     per layer, and another objective or term compiles only the head.
     """
-    hidden = network(batch.tokens, batch.lengths, batch.positions, remat)
+    hidden = network(batch.tokens, batch.lengths, batch.positions, remat)  # type: ignore[arg-type]
     term, weight = (fairness.term, fairness.weight) if fairness else (None, 0.0)
     scored = (targets, batch.weights, batch.groups)
     return _head_loss(network.unembedding, hidden, *scored, weight, loss, term)

@@ -36,7 +36,7 @@ def sum_over_processes(tree: Any, mesh: Mesh) -> Any:
         ]
     with jax.set_mesh(world):
         sums = zip(_sum_first_axis(stacked, specs), specs, strict=True)
-        return structure.unflatten(_view(x, x.shape, mesh, spec) for x, spec in sums)
+        return jax.tree.unflatten(structure, [_view(x, x.shape, mesh, spec) for x, spec in sums])
 
 
 def _view(x: jax.Array, shape: tuple[int, ...], mesh: Mesh, spec: PartitionSpec) -> jax.Array:

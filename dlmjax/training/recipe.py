@@ -37,7 +37,12 @@ _LEAST_WHOLE = dict.fromkeys([*_COUNTS, "checkpoint_every"], 1) | dict.fromkeys(
 )
 _POSITIVE = ("alpha", "learning_rate", "clip_norm", "epochs")
 _NOT_NEGATIVE = ("fairness_weight", "weight_decay")
-_KINDS = {"hold_out": bool, "tensorboard": bool, "rollout": Mapping, "projections": list | tuple}
+_KINDS: dict[str, Any] = {
+    "hold_out": bool,
+    "tensorboard": bool,
+    "rollout": Mapping,
+    "projections": list | tuple,
+}
 _KINDS |= dict.fromkeys(["lexicon", "prompt"], str | os.PathLike) | {"name": str, "split": str}
 
 
@@ -121,7 +126,7 @@ class Recipe:
         axes = {name: value for name, value in self.rollout.items() if isinstance(value, list)}
         if axes and "remasking" not in self.rollout:
             axes["remasking"] = list(family.grid_rules)
-        settings = {
+        settings: dict[str, Any] = {
             "block_length": window,
             **dopsd.ROLLOUT,
             **dopsd.FAMILY_ROLLOUT.get(family.name, {}),

@@ -218,7 +218,7 @@ class Trainer:
 
     def _assemble(self, weights: Weights) -> Transformer:
         leaves = self._frozen | weights
-        return self._structure.unflatten(leaves[name] for name in self._names)
+        return jax.tree.unflatten(self._structure, [leaves[name] for name in self._names])
 
     def _learning_rate(self) -> float:
         """Linear warm-up, then linear decay to 0 just after the last step."""
