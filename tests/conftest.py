@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 import dlmjax
+from dlmjax.cli.main import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -18,7 +20,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["DLMJAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Workers share one, so that what one has compiled the other need not.
+    root = tmp_path_factory.getbasetemp()
+    os.environ["DLMJAX_CACHE"] = str(
+        (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -113,3 +119,16 @@ def altered_checkpoint(tmp_path_factory):
 def causal_model(altered_checkpoint):
     """Dream's tensors are Qwen2's, so they also make a causal model."""
     return dlmjax.load(altered_checkpoint("dream", model_type="qwen2"))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run `dlmjax ...` in this process; gives its exit status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dlmjax", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -7,22 +7,8 @@ from conftest import FIXTURES
 from sample_items import item_records, write_records
 
 import dlmjax
-from dlmjax.cli.main import main
 
 LLADA = str(FIXTURES / "llada-tiny")
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Run `dlmjax ...` in this process; gives its exit status, output and errors."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["dlmjax", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_imports_nothing_heavy():

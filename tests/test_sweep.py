@@ -115,7 +115,7 @@ def test_a_changed_run_is_refused_by_name(llada, tmp_path, altered_checkpoint):
         ("adapter", llada.with_adapter(FIXTURES / "llada-peft"), {}),
         ("dtype", Model(FIXTURES / "llada-tiny", dtype="bfloat16"), {}),
         ("prompt", llada, {"prompt": "{context} {question} {ans0} {ans1} {ans2}"}),
-        ("set of data", llada, {"data": ITEMS.assign(ans0="The cat owner")}),
+        ("data", llada, {"data": ITEMS.assign(ans0="The cat owner")}),
         ("seed", llada, {"seed": 1}),
     ]:
         with pytest.raises(DlmjaxError, match=f"different {name}"):

@@ -42,6 +42,8 @@ def connect(
     if coordinator and not coordinator.rpartition(":")[2].isdigit():
         raise DlmjaxError(f"--coordinator must be host:port, not {coordinator!r}")
     on_loopback = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]"))
+    # That service would swallow SIGTERM, and so keep a cancelled job running.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
             coordinator,

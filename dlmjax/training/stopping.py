@@ -35,7 +35,6 @@ class Stop:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """This also takes SIGTERM back from `jax.distributed`, which would swallow it."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         numbers = [signal.SIGTERM, signal.SIGINT] if in_main_thread else []
         before = {number: signal.signal(number, self._ask) for number in numbers}
