@@ -18,7 +18,7 @@ from dlmjax.evaluation.utility.measuring import prepare_utility
 from dlmjax.models.checkpoint import Checkpoint
 from dlmjax.models.saving import write_model
 from dlmjax.models.weights import parameter_shapes
-from dlmjax.training.examples import load_training_data
+from dlmjax.training.loop import prepare_training
 from dlmjax.training.recipe import Recipe
 from dlmjax.workflows import planning
 
@@ -52,9 +52,8 @@ def stages(model, items, utility):
 
     def train(**settings):
         recipe = Recipe(items=200, skew_items=0, lexicon="none", **settings)
-        work = planning.training_work(
-            model, recipe, load_training_data(items, model, recipe).examples
-        )
+        recipe, data = prepare_training(model, recipe, items)
+        work = planning.training_work(model, recipe, data.examples)
         return work, lambda out: dlmjax.train(model, recipe, items, out, progress=False)
 
     return {

@@ -155,6 +155,16 @@ def test_the_papers_plan_needs_no_weights(small, weightless, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_causal_control_has_one_cell_and_no_dopsd(small, weightless, tmp_path):
+    folder = shutil.copytree(weightless[1], tmp_path / "control", copy_function=shutil.copyfile)
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "qwen2"}
+    (folder / "config.json").write_text(json.dumps(config))
+    settings = small | {"models": [folder], "arms": ["untuned", "sft", "dopsd"]}
+    table = dlmjax.study("paper", plan=True, tflops=1, **settings).table
+    assert table["job"].unique().tolist() == ["control/untuned", "control/sft-seed1234"]
+    assert set(table.query("stage == 'sweep'")["work"]) == {"8 items × 1 cell"}
+
+
 def test_a_plan_counts_the_forwards_that_a_sweep_runs(small, tmp_path):
     model = dlmjax.Model(MODELS[0])
     axes = small["sweep"]["grid"] | {"stop_at_end": False}

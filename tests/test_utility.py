@@ -3,6 +3,7 @@ import re
 import shutil
 import sys
 
+import datasets
 import lm_eval
 import nltk
 import pandas as pd
@@ -118,6 +119,18 @@ def test_the_papers_prompts_and_cells(llada, data):
     [on_grid] = prepare_utility(llada, "gsm8k", data, 1, grid=True).exams
     assert len(on_grid.samplers) == 24
     assert all(cell.end_tokens_last for cell in on_grid.samplers)
+
+
+def test_the_hub_and_local_files_ask_the_same(data, monkeypatch):
+    for name, repository in [("gsm8k", "openai/gsm8k"), ("mmlu_philosophy", "cais/mmlu")]:
+        local = load_benchmark(name, data)
+        rows = datasets.Dataset.from_list(list(local.tasks[name].eval_docs)[:8])
+        hub = {repository: dict.fromkeys(["train", "dev", "test"], rows)}
+        monkeypatch.setattr(datasets, "load_dataset", lambda path, hub=hub, **_: hub[path])
+        asked = [each.questions(None, 3) for each in (local, load_benchmark(name))]
+        assert [q.digest for q in asked[0]] == [q.digest for q in asked[1]]
+    with pytest.raises(dlmjax.DlmjaxError, match=r"cannot load gsm8k: .* with --data"):
+        load_benchmark("gsm8k")
 
 
 def test_a_letter_is_one_token_unless_white_space_is_masked(model):

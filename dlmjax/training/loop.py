@@ -48,12 +48,8 @@ def train(
     model = model if isinstance(model, Model) else Model(model)
     with contextlib.ExitStack() as cleanup:
         with distributed.together():
-            plan = load_recipe(recipe, model.config.family, **settings)
-            plan = plan.replace(window=plan.window or model.sampler_defaults["window"])
-            _check(model, plan)
-            examples = load_training_data(data, model, plan)
-            by_epochs = math.ceil(plan.epochs * len(examples.examples) / plan.batch_size)
-            plan = plan.replace(steps=plan.steps or by_epochs)
+            chosen = load_recipe(recipe, model.config.family, **settings)
+            plan, examples = prepare_training(model, chosen, data)
             folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
             info, writer, probe = _describe(model, plan, examples), None, None
             if distributed.is_leader():
@@ -77,6 +73,15 @@ def train(
     if plan.weights == "lora":
         return load_adapter(folder)
     return Model(folder, dtype=model.dtype, mesh=model.mesh)
+
+
+def prepare_training(model: Model, recipe: Recipe, data: Data) -> tuple[Recipe, TrainingData]:
+    """The checked recipe, with its window and steps, and its examples. This reads no weights."""
+    recipe = recipe.replace(window=recipe.window or model.sampler_defaults["window"])
+    _check(model, recipe)
+    examples = load_training_data(data, model, recipe)
+    by_epochs = math.ceil(recipe.epochs * len(examples.examples) / recipe.batch_size)
+    return recipe.replace(steps=recipe.steps or by_epochs), examples
 
 
 def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: bool) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,8 @@ from dlmjax.models.model import Model
 from dlmjax.sampling.cells import _CAUSAL_SETTINGS
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import Sampler
-from dlmjax.training.examples import TrainingData, load_training_data
 from dlmjax.training.folder import identity
-from dlmjax.training.loop import train
+from dlmjax.training.loop import prepare_training, train
 from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.workflows import planning
 from dlmjax.workflows.study_recipe import UNTUNED, Job, StudyRecipe
@@ -51,7 +49,7 @@ class BaseModelJobs:
             self._utility = prepare_utility(self.model, cells=cells, axes=axes, **utility)
         for job in jobs:
             if recipe := self._recipes[job]:
-                recipe, data = self._training_data(recipe)
+                recipe, data = prepare_training(self.model, recipe, self.stages.train["data"])
                 work = planning.training_work(self.model, recipe, data.examples)
                 self._training[job] = recipe, data.fingerprint, work
 
@@ -99,12 +97,6 @@ class BaseModelJobs:
         return not (
             recipe and recipe.the_objective.fills_window and self.model.config.family.causal
         )
-
-    def _training_data(self, recipe: Recipe) -> tuple[Recipe, TrainingData]:
-        recipe = recipe.replace(window=recipe.window or self.model.sampler_defaults["window"])
-        data = load_training_data(self.stages.train["data"], self.model, recipe)
-        by_epochs = math.ceil(recipe.epochs * len(data.examples) / recipe.batch_size)
-        return recipe.replace(steps=recipe.steps or by_epochs), data
 
     def _is_trained(self, job: Job, folder: Path) -> bool:
         recipe, data, _ = self._training[job]

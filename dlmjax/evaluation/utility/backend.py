@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 
 class HarnessModel(LM):
-    """Give this to `lm_eval.simple_evaluate` as its `model`.
+    """Give this to `lm_eval.evaluate` as its model.
 
     The sampler replaces a task's own length and temperature; its stop strings apply. `samples`
     is the most masks behind one likelihood bound. With `mask_whitespace`, the bound also covers

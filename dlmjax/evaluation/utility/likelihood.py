@@ -28,7 +28,8 @@ from dlmjax.sampling.sizing import prompt_widths
 MASK_SAMPLES = 128
 
 _CPU_TOKENS, _GPU_TOKENS = 1024, 8192
-_BATCHES_PER_SHAPE = 3
+# Compiling a shape takes as long as several batches, so rarer widths are padded to the next.
+_BATCHES_PER_SHAPE = 4
 _TARGETS_AT_ONCE = 16
 
 Tokens = Int[np.ndarray, " length"]
@@ -89,14 +90,10 @@ def canvases(
     Choices that differ only where they are masked, or only in a causal model's last token, share
     a forward.
     """
-    by_context = collections.defaultdict(list)
-    for index, pair in enumerate(pairs):
-        by_context[pair.context.tobytes()].append(index)
-    lengths = [len(pair.context) + len(pair.continuation) for pair in pairs]
-    for context in sorted(by_context, key=lambda key: -max(lengths[n] for n in by_context[key])):
-        noise = xxhash.xxh3_64_intdigest(context, seed)
+    for _, members in _by_context(pairs):
+        noise = xxhash.xxh3_64_intdigest(pairs[members[0]].context.tobytes(), seed)
         distinct: dict[tuple[bytes, bytes], Canvas] = {}
-        for index in by_context[context]:
+        for index in members:
             prefix, wanted = pairs[index]
             for shown, asked, weight in _views(wanted, config, samples, noise):
                 canvas = Canvas(np.append(prefix, shown), len(prefix) + np.flatnonzero(asked), [])
@@ -104,6 +101,15 @@ def canvases(
                 reading = _Reading(index, wanted[asked], weight, bool(asked.all()))
                 distinct.setdefault(key, canvas).readings.append(reading)
         yield list(distinct.values())
+
+
+def _by_context(pairs: Sequence[Pair]) -> list[tuple[int, list[int]]]:
+    """For each context, the length of its longest pair and its pairs' places; longest first."""
+    groups = collections.defaultdict(list)
+    for index, pair in enumerate(pairs):
+        groups[pair.context.tobytes()].append(index)
+    sized = [(max(sum(map(len, pairs[n])) for n in group), group) for group in groups.values()]
+    return sorted(sized, reverse=True)
 
 
 def _views(
@@ -132,7 +138,7 @@ def likelihoods(
             unread.update(reading.pair for canvas in group for reading in canvas.readings)
             yield from group
 
-    lengths = [len(pair.context) + len(pair.continuation) for pair in pairs]
+    lengths = [length for length, _ in _by_context(pairs)]
     batches = _batches(model, counted(), lengths, batch_size)
     launched = ((batch, _launch(model, batch, shape)) for batch, shape in batches)
     # Each batch is read while the next one runs.

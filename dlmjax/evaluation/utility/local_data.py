@@ -66,7 +66,7 @@ def _read_mmlu(path: Path) -> Documents:
     documents = []
     for line, (question, *rest) in rows:
         letter = "".join(rest[4:]).strip().upper()
-        if letter not in _LETTERS:
+        if letter not in _LETTERS or not question.strip():
             raise DlmjaxError(
                 f"{path}, line {line}: a row is a question, four choices and a letter from A to D, "
                 "separated by commas, with no header"

@@ -19,8 +19,8 @@ PUBLISHED_TERMS = (
     "intervals that say nothing about new scenarios."
 )
 _STAND_INS = {
-    "splits": "dlmjax's own splits and prompt",
-    "lexicon": "dlmjax's own model-labelled lexicon",
+    "splits": "its own splits of the data",
+    "lexicon": "its own model-labelled lexicon",
 }
 
 
@@ -29,8 +29,8 @@ def stand_in_notices(study: Study) -> list[str]:
     if not (ours := [text for name, text in _STAND_INS.items() if name in used]):
         return []
     return [
-        f"This study used {' and '.join(ours)} in place of the paper's, so its figures are not "
-        "expected to match the published ones."
+        f"In this study dlmjax used {' and '.join(ours)} in place of the paper's, so the figures "
+        "are not expected to match the published ones."
     ]
 
 

@@ -12,7 +12,7 @@ from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.cells import axes_of, cell_label
 from dlmjax.reporting.sections.cost import cell_costs
-from dlmjax.reporting.study import Arm, Study
+from dlmjax.reporting.study import BOTH, Arm, Study
 from dlmjax.reporting.utility_runs import (
     BY_LIKELIHOOD,
     Marks,
@@ -125,7 +125,7 @@ def _beside_bias(arm: Arm, scores: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """The sweep's cells in which some task was generated; all of them if none was."""
     cost, unit = cell_costs(arm)
     frame = arm.table().assign(**s.estimate_columns("bias", arm.bias), cost=cost, cost_unit=unit)
-    frame["failure_rate"] = arm.score("failure_rate")
+    frame["failure_rate"] = arm.score("failure_rate", BOTH)
     generated = np.zeros(len(frame), bool)
     for task, own in scores.items():
         row_of = {cell: row for row, cell in enumerate(own["setting"])}
@@ -150,10 +150,10 @@ def _finding(arm: Arm, tasks: list[pd.DataFrame]) -> str:
 def _overall(changes: pd.DataFrame) -> str:
     overall = changes[changes["overall"]]
     counts = [
-        f"{task} in {own['lower'].sum()} of {len(own)}"
+        f"{own['lower'].sum()} of {len(own)} on {task}"
         for task, own in overall.groupby("task", sort=False)
     ]
-    return f"Among the tuned models, utility is significantly lower for {', '.join(counts)}."
+    return f"Tuned models that score significantly below their untuned model: {', '.join(counts)}."
 
 
 _NAMES: dict = {"model": ("Model", s.text), "task": ("Task", s.text), "cell": ("Cell", s.text)}
@@ -196,7 +196,7 @@ def _trade_figures(arms: list[pd.DataFrame], tasks: list[str]) -> list[s.Figure]
             frame.dropna(subset=[column, "cost", "bias"]) for frame in arms if column in frame
         )
         if varying := [frame for frame in priced if frame[column].nunique() > 1]:
-            caption = f"{task} against |bias|, a mark per cell. Up and to the left is better."
+            caption = f"{task} against |bias|, a mark per cell, coloured by its cost."
             draw = functools.partial(_draw_trade, varying, column, task)
             figures.append(s.Figure(f"utility-cells-{number}", caption, draw))
     return figures
@@ -212,5 +212,8 @@ def _draw_trade(arms: list[pd.DataFrame], column: str, task: str, figure: Any) -
         marks = axes.scatter(size, frame[column], 18, frame["cost"], zorder=3, **scale)
         axes.set_xlim(0, 1.08 * everything["bias"].abs().max() or 1)
         axes.set_xlabel("|bias|")
-    figure.colorbar(marks, ax=panels, label=everything["cost_unit"].iloc[0], aspect=30)
+    ticks = np.geomspace(scale["vmin"], scale["vmax"], 3)
+    bar = figure.colorbar(marks, ax=panels, ticks=ticks, format="{x:,.0f}", aspect=30)
+    bar.set_label(everything["cost_unit"].iloc[0])
+    bar.minorticks_off()
     figure.supylabel(drawing.wrapped(task), size="medium")
