@@ -42,7 +42,7 @@ def grid_cells(
     """The paper's grid, or a preset's own, with `axes` replacing or adding to its three."""
     if config.family.causal:
         return resolve_cells(config, defaults, _combinations(axes))
-    usual = {
+    usual: Axes = {
         "remasking": list(config.family.grid_rules),
         "block_length": list(_BLOCK_LENGTHS),
         "tokens_per_step": list(_TOKENS_PER_STEP),

@@ -67,7 +67,7 @@ class Checkpoint:
         else:
             digest = xxhash.xxh3_128()
             for parameter in sorted(self._shard_of):
-                digest.update(self.read(parameter).view(np.uint8))
+                digest.update(self.read(parameter).view(np.uint8).data)
             weights = digest.hexdigest()
             with contextlib.suppress(DlmjaxError):  # a read-only cache only costs time
                 write_json(note, {"weights": weights})

@@ -105,7 +105,7 @@ def refuse_idle_gpu(config: Config) -> None:
 @functools.cache
 def prepare_runtime() -> None:
     """Process-wide settings for speed, made before the first model is built."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         # The cache also pins a GPU's autotuned kernels, and so their rounding.
         jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -88,7 +88,7 @@ class Tokenizer:
             raise DlmjaxError(f"the model's chat template failed: {error}") from error
 
     def _encode_broken(self, rendered: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for part in self._special_text.split(rendered):
             special = self._special.get(part)
             ids += self.encode(part.replace(_BREAK, "")) if special is None else [special]

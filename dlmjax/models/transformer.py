@@ -43,6 +43,10 @@ def take(x: Array, indices: Indices) -> Array:
     return jax.vmap(lambda row, wanted: row.at[wanted].get(mode="clip"))(x, indices)
 
 
+def _put(x: Array, indices: Indices, values: Array) -> Array:
+    return jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(x, indices, values)
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, config: Config) -> None:
         self.eps = config.norm_eps
@@ -81,8 +85,7 @@ class Layer(nnx.Module):
             normed = self.attention_norm(x)
             seen = KeyValues(rotary(heads(self.key(normed))), heads(self.value(normed)))
             if cache is not None:
-                write = jax.vmap(lambda old, new, at: old.at[at].set(new, mode="drop"))
-                seen = jax.tree.map(lambda *both: write(*both, span.positions), cache, seen)
+                seen = jax.tree.map(lambda old, new: _put(old, span.positions, new), cache, seen)
             if keep is not None:
                 x, normed, rotary = jax.tree.map(lambda y: take(y, keep), (x, normed, rotary))
             # A cached causal pass is one token, and its length already hides what follows.

@@ -85,11 +85,11 @@ class Engine:
             return Job(index, prompts[index], width, length, cell, row._replace(key=key))
 
         for program, group in _by_program(list(twins)):
-            due = {cell: wanted[:, twins[cell]].any(axis=1) for cell in group}
+            due: dict[Sampler, Any] = {cell: wanted[:, twins[cell]].any(axis=1) for cell in group}
             needed = np.flatnonzero(np.any(list(due.values()), axis=0))
             if not needed.size:
                 continue
-            lengths = [len(prompts[index]) for index in needed]
+            lengths = [len(prompts[index]) for index in needed.tolist()]
             pool = self._pool(program, lengths)
             size, widths = pool.size, sizing.prompt_widths(lengths, pool.size)
             jobs = (

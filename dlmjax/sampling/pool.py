@@ -83,34 +83,35 @@ class Pool:
         """Queue a chunk of steps, and return the rows as they will be after it."""
         network, program, config = self.network, self.program, self.network.config
         idle = self.size - len(batch)
-        states = [job.row for job in batch] + [batch[0].row._replace(done=np.True_)] * idle
+        states = [job.row for job in batch] + [batch[0].row] * idle
         rows = jax.tree.map(lambda *fields: np.array(fields), *states)
+        rows.done[len(batch) :] = True
         width = max(job.width for job in batch)
         lengths = np.array([len(job.ids) for job in batch] + [1] * idle, np.int32)
         ends = lengths + np.array([job.length for job in batch] + [1] * idle, np.int32)
         ids = pad_rows([job.ids for job in batch], self.size, width)
-        prompts = chunks.Prompts(ids, lengths, ends)
         canvas = width + (0 if config.family.causal else program.window)
         blocks_left = program.window // program.block_length - rows.block
         steps_left = int(np.max(blocks_left * rows.knobs.steps - rows.step))
         passes = self.size * (1 + program.guided)
 
         with jax.set_mesh(self.mesh):
-            on_device = jax.device_put((prompts, rows), row_sharding(self.mesh))
+            *prompts, before = jax.device_put((ids, lengths, ends, rows), row_sharding(self.mesh))
+            inputs = network, chunks.Prompts(*prompts), before, program
             if not sizing.is_cached(program, config):
                 steps = min(steps_left, sizing.chunk_steps(config, self.mesh, passes * canvas))
                 self.tokens_run += passes * canvas * steps
-                return chunks.run_exact(network, *on_device, program, steps)
+                return chunks.run_exact(*inputs, steps)
             steps = steps_left if config.family.causal else int(rows.knobs.steps.max())
             span = sizing.short_span(program, int(rows.block.min()))
-            stepped, short_passes = chunks.run_cached(network, *on_device, program, steps, span)
+            stepped, short_passes = chunks.run_cached(*inputs, steps, span)
             self.tokens_run += passes * (canvas + span * short_passes)
             return stepped
 
     def _collect(self, batch: list[Job], rows: Row) -> None:
         leaves, structure = jax.tree.flatten(jax.device_get(rows))
         for job, fields in zip(batch, zip(*leaves, strict=True), strict=False):
-            before, job.row = job.row, structure.unflatten(fields)
+            before, job.row = job.row, jax.tree.unflatten(structure, fields)
             forwards = int(job.row.forwards - before.forwards)
             if self.network.config.family.causal:
                 job.tokens_needed += len(job.ids) + forwards - 1

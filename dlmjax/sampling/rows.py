@@ -105,7 +105,7 @@ class Row(NamedTuple):
 def fresh_row(cell: Sampler, mask_id: int) -> Row:
     """A fully masked row, on the host. Its `key` is for the caller to set."""
     rule, schedule = _rule_and_schedule(cell)
-    knobs = {
+    knobs: dict[str, Any] = {
         "steps": np.int32(cell.block_length // cell.tokens_per_step),
         "temperature": np.float32(cell.temperature),
         "top_p": np.float32(cell.top_p),
@@ -119,7 +119,7 @@ def fresh_row(cell: Sampler, mask_id: int) -> Row:
         "rule_params": jax.tree.map(np.float32, rule.params),
         "schedule_params": jax.tree.map(np.float32, schedule.params),
     }
-    state = {
+    state: dict[str, Any] = {
         "tokens": np.full(cell.window, mask_id, np.int32),
         "commit_step": np.full(cell.window, UNCOMMITTED, np.int32),
         **dict.fromkeys(["block", "step", "earlier_steps", "forwards"], np.int32(0)),
@@ -127,9 +127,9 @@ def fresh_row(cell: Sampler, mask_id: int) -> Row:
         "finite": np.True_,
         "key": np.zeros(2, np.uint32),
         "state": jax.device_get(initial_state(rule.found, cell.block_length)),
-        "knobs": Knobs(**knobs),  # type: ignore[arg-type]
+        "knobs": Knobs(**knobs),
     }
-    return Row(**state)  # type: ignore[arg-type]
+    return Row(**state)
 
 
 def with_template(row: Row, template: Int[np.ndarray, " length"], block_length: int) -> Row:

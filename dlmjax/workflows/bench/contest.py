@@ -1,6 +1,7 @@
 """Timing the engine and the baselines on the same trials."""
 
 import functools
+import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.predict import predict
-from dlmjax.sampling.engine import Engine, Usage
+from dlmjax.sampling.cells import canonical
+from dlmjax.sampling.engine import Engine, Response, Usage
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.workflows.bench import measure
 from dlmjax.workflows.bench.measure import Figure
@@ -46,36 +48,34 @@ def one_block(subject: Subject, block: int, steps: int, **settings: Any) -> Tria
     return Trial(prompts, [subject.cell(window=block, stop_at_end=False, **pace, **settings)])
 
 
-def run_engine(
-    subject: Subject, trial: Trial, batch_size: int | None = None
-) -> tuple[Engine, list]:
-    engine = Engine(subject.network, subject.mesh, batch_size)
+def run_engine(subject: Subject, trial: Trial) -> tuple[Usage, list[Response]]:
+    """Cells that share one run give one response, so that no work is counted twice."""
+    engine = Engine(subject.network, subject.mesh)
     names = [str(index) for index in range(len(trial.prompts))]
-    return engine, list(engine.run(trial.prompts, trial.cells, names))
+    shared = [canonical(cell) for cell in trial.cells]
+    responses = engine.run(trial.prompts, trial.cells, names)
+    return engine.usage, list({(r.prompt, shared[r.cell]): r for r in responses}.values())
 
 
-def time_engine(subject: Subject, trial: Trial, batch_size: int | None = None) -> Timing:
-    """A run through the whole engine, host work included, after one that compiles it."""
+def time_engine(subject: Subject, trial: Trial) -> Timing:
+    """A run through the whole engine, host work included, in which nothing had to be compiled."""
     # The pace is not compiled in, so two steps a block meet every shape.
-    quick = [c.replace(tokens_per_step=max(c.block_length // 2, 1)) for c in trial.cells]
+    quick = [cell.replace(tokens_per_step=max(cell.block_length // 2, 1)) for cell in trial.cells]
     with measure.compile_times() as compiling:
-        run_engine(subject, Trial(trial.prompts, list(dict.fromkeys(quick))), batch_size)
+        run_engine(subject, Trial(trial.prompts, list(dict.fromkeys(quick))))
         while True:
-            compiled, finished = len(compiling), []
-            taken = measure.seconds(lambda: finished.extend(run_engine(subject, trial, batch_size)))  # noqa: B023
+            compiled, start = len(compiling), time.perf_counter()
+            usage, responses = run_engine(subject, trial)
+            taken = time.perf_counter() - start
             if len(compiling) == compiled:
                 break
-    engine, responses = finished
     flops = 0
     for response in responses:
         cell = trial.cells[response.cell]
         canvas = len(trial.prompts[response.prompt]) + cell.window
-        flops += response.forwards * measure.forward_flops(
-            subject.config, canvas, cell.block_length
-        )
-    # Cells that share one run have been counted twice.
-    flops *= engine.usage.forwards / sum(response.forwards for response in responses)
-    return Timing(taken, sum(compiling), flops, engine.usage)
+        step = measure.forward_flops(subject.config, canvas, cell.block_length)
+        flops += response.forwards * step
+    return Timing(taken, sum(compiling), flops, usage)
 
 
 def baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:

@@ -92,12 +92,10 @@ def _count_forwards(subject: Subject, cells: list[Sampler]) -> dict[tuple[str, i
         subject, network=random_transformer(config, subject.dtype, subject.mesh)
     )
     trial = Trial([np.arange(2, 8)] * _COUNTED_PROMPTS, cells)
-    engine, responses = contest.run_engine(minute, trial)
+    _, responses = contest.run_engine(minute, trial)
     counts: collections.Counter[tuple[str, int]] = collections.Counter()
     for response in responses:
         counts[cells[response.cell].remasking, cells[response.cell].block_length] += (
             response.forwards
         )
-    # Cells that share one run have been counted twice.
-    scale = engine.usage.forwards / counts.total() / _COUNTED_PROMPTS
-    return {group: count * scale for group, count in counts.items()}
+    return {group: count / _COUNTED_PROMPTS for group, count in counts.items()}
