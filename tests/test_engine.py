@@ -139,7 +139,7 @@ def test_running_out_of_memory_halves_the_batch(tiny_model, prompts, monkeypatch
     original = getattr(owner, name)
 
     def limited(*arguments):
-        if len(arguments[at].done) > 1:
+        if arguments[at] is not None and len(arguments[at].done) > 1:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return original(*arguments)
 
