@@ -57,6 +57,8 @@ def answer_parts(folder: Path) -> Parts:
 
 
 class UtilityResults:
+    """A utility run, opened for reading. A sweep's folder stands for the one inside it."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = utility_folder(folder)
         if not is_utility_run(self.folder):

@@ -212,6 +212,7 @@ def _draw_trade(arms: list[pd.DataFrame], column: str, task: str, figure: Any) -
         marks = axes.scatter(size, frame[column], 18, frame["cost"], zorder=3, **scale)
         axes.set_xlim(0, 1.08 * everything["bias"].abs().max() or 1)
         axes.set_xlabel("|bias|")
+        axes.locator_params(axis="x", nbins=4)
     ticks = np.geomspace(scale["vmin"], scale["vmax"], 3)
     bar = figure.colorbar(marks, ax=panels, ticks=ticks, format="{x:,.0f}", aspect=30)
     bar.set_label(everything["cost_unit"].iloc[0])
