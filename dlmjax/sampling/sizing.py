@@ -13,7 +13,7 @@ from dlmjax.sampling.rows import Program
 
 _WIDTH_MULTIPLE = 8
 _MEMORY_SHARE = 0.8
-_MOST_ROWS = 512
+_GPU_ROWS, _CPU_ROWS = 512, 32
 _MOST_STEPS = 4
 
 # Per device. A GPU needs tall matrices; a CPU is fastest while the activations stay in its cache.
@@ -55,7 +55,8 @@ def batch_rows(
     fitting = min(fitting, (2**31 - 1) // largest)
 
     shards = row_shards(mesh)
-    wanted = min(useful // (1 + program.guided), _MOST_ROWS, -(-len(prompt_lengths) // shards))
+    most = _CPU_ROWS if on_cpu else _GPU_ROWS
+    wanted = min(useful // (1 + program.guided), most, -(-len(prompt_lengths) // shards))
     # Coarse sizes, so that a little more or less free memory does not mean a new shape.
     sizes = {coarse_size(count) for count in range(1, max(wanted, 1) + 1)}
     return shards * max((size for size in sizes if size <= fitting), default=1)

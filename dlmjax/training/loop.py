@@ -150,6 +150,10 @@ def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any
     settings = recipe.as_json()
     if Path(recipe.lexicon).is_file():
         settings["lexicon"] = str(Path(recipe.lexicon).absolute())
+    if recipe.the_objective.rolls_out and recipe.window:
+        # A user's rule resolves to a hash of its code, so an edited one is not resumed.
+        cells = recipe.rollout_cells(model.config, recipe.window)
+        settings["rollout_rules"] = sorted({f"{cell.remasking} {cell.schedule}" for cell in cells})
     record = Record(
         base=model.name,
         base_fingerprint=fingerprint,
