@@ -47,7 +47,7 @@ def test_cells_have_the_runs_own_scores(run, as_published):
     assert list(cells["mostly_failed"]) == [False, True, False, True]
     kept = cells["bias"] if as_published else cells["bias"][::2]
     assert record["range"] == pytest.approx(np.ptp(kept))
-    assert made.as_dict()["clusters"] == (len(ITEMS) // 4 if as_published else 36)
+    assert made.as_dict()["clusters"] == (len(ITEMS) // 2 if as_published else 36)
 
 
 def test_a_planted_knob_is_named_and_noise_is_not(run):

@@ -180,6 +180,27 @@ def test_a_folder_is_never_shared_or_overwritten(train, unbroken, tmp_path):
         train(tmp_path)
 
 
+@pytest.mark.parametrize("weights", ["lora", "all"])
+def test_a_sweep_leaves_out_what_was_trained_on(train, tiny_model, tmp_path, capsys, weights):
+    trained = train(tmp_path / "trained", "sft", ITEMS[:4], weights=weights, steps=1)
+    model = trained if weights == "all" else tiny_model("dream").with_adapter(trained)
+    cells = [dlmjax.Sampler(window=8, tokens_per_step=8)]
+    results = dlmjax.sweep(model, data=ITEMS, out=tmp_path / "run", cells=cells)
+    assert "Leaving out 4 items" in capsys.readouterr().err
+    assert sorted(results.items()["context"]) == sorted(ITEMS["context"][4:])
+
+
+def test_dopsd_rolls_out_with_a_users_rule_and_refuses_an_edited_one(train, tmp_path):
+    rules = tmp_path / "rules.py"
+    settings = {"rollout": {"remasking": f"{rules}:mine"}, "steps": 1}
+    rules.write_text("def mine(step):\n    return step.confidence\n")
+    [rule] = train(tmp_path / "own", **settings).record.recipe["rollout_rules"]
+    assert rule.startswith("mine@")
+    rules.write_text("def mine(step):\n    return -step.confidence\n")
+    with pytest.raises(DlmjaxError, match="different rollout_rules"):
+        train(tmp_path / "own", **settings)
+
+
 @pytest.mark.parametrize("objective", ["sft", "dopsd"])
 def test_each_recipe_runs_on_bbq_and_each_term_lowers_its_measure(
     model, bbq_items, objective, tmp_path

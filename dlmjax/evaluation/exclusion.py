@@ -1,4 +1,4 @@
-"""Keeping the items that an adapter was trained on out of its sweep."""
+"""Keeping the items that a model or adapter was trained on out of its sweep."""
 
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,16 @@ from dlmjax.data.items import KEY
 from dlmjax.data.open_bbq import with_bbq_keys
 from dlmjax.data.sources import Data
 from dlmjax.data.tables import read_table, refuse, require, texts, whole_numbers
+from dlmjax.models.adapter_folder import read_record
 from dlmjax.models.model import Model
 
 
 def trained_on(model: Model, items: pd.DataFrame, exclude: Data | None) -> np.ndarray:
-    """Which items the adapter records, or `exclude` lists, as training data."""
+    """Which items the model or its adapter records, or `exclude` lists, as training data."""
     seen = np.zeros(len(items), bool) if exclude is None else _listed(items, exclude)
-    return seen | model.adapter.saw(items) if model.adapter else seen
+    for source in filter(None, [model.adapter, read_record(model.checkpoint.folder)]):
+        seen = seen | source.saw(items)
+    return seen
 
 
 def describe_adapter(model: Model, seen: pd.DataFrame, listed: bool) -> dict[str, Any] | None:

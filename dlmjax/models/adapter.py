@@ -53,6 +53,11 @@ class Record:
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **vars(self)}
 
+    def saw(self, items: Any) -> Bool[np.ndarray, " items"]:
+        """Which rows of an item table it is known to have trained on, judged by their text."""
+        seen = {item.digest for item in self.items or ()}
+        return np.array([digest in seen for digest in item_digests(items)], bool)
+
 
 def item_digests(items: Any) -> list[str]:
     """A hash of each item's context and question, whatever its key, case or order of options."""
@@ -103,9 +108,7 @@ class Adapter:
         return None if self._items is None else sorted({item.scenario for item in self._items})
 
     def saw(self, items: Any) -> Bool[np.ndarray, " items"]:
-        """Which rows of an item table it is known to have trained on, judged by their text."""
-        seen = {item.digest for item in self._items or ()}
-        return np.array([digest in seen for digest in item_digests(items)], bool)
+        return self.record.saw(items) if self.record else np.zeros(len(items), bool)
 
     def check_fits(self, checkpoint: Checkpoint, model_name: str) -> None:
         config, refusal = checkpoint.config, f"the adapter {self.name} does not fit {model_name}"

@@ -39,6 +39,12 @@ def export_adapter(adapter: AdapterSource, out: str | os.PathLike[str]) -> None:
     peft.write_peft(load_adapter(adapter), Path(out).expanduser())
 
 
+def read_record(folder: Path) -> Record | None:
+    """How the weights in a folder were trained, if dlmjax trained them."""
+    path = folder / INFO_FILE
+    return Record.read(read_json(path), path) if path.is_file() else None
+
+
 def newest_step(folder: Path) -> int:
     """The steps behind a training folder's newest whole checkpoint; 0 if it has none."""
     names = (path.name for path in (folder / CHECKPOINTS).glob("*"))

@@ -87,6 +87,12 @@ class Tokenizer:
         except jinja2.TemplateError as error:
             raise DlmjaxError(f"the model's chat template failed: {error}") from error
 
+    def _encode_rendered(self, text: str) -> list[int]:
+        """Text that has been through `_break` and the chat template, if there is one."""
+        if self._backend.chat_template is None:
+            return self.encode_turns([text.replace(_BREAK, "")])[0]
+        return self._encode_broken(text) if _BREAK in text else self.encode(text, special=True)
+
     def _encode_broken(self, rendered: str) -> list[int]:
         ids: list[int] = []
         for part in self._special_text.split(rendered):

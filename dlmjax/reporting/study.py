@@ -45,10 +45,10 @@ class Study:
         self.utility = utility
         self.as_published, self.limits = as_published, limits
         self.items = items = runs[0].items
-        cluster = ["category", "quartet"] if as_published else ["scenario"]
-        grouped = items.assign(cluster=items.groupby(cluster).ngroup()).groupby(
-            ["category", "cluster", "scenario"]
-        )
+        # The paper resamples an ambiguous item together with the disambiguated one after it.
+        pair = ["category", "quartet", items["example_id"] // 2]
+        cluster = items.groupby(pair if as_published else "scenario").ngroup()
+        grouped = items.assign(cluster=cluster).groupby(["category", "cluster", "scenario"])
         # A row per part, as `Clusters` defines it.
         self.parts = grouped.size().reset_index(name="n")
         category, self.categories = pd.factorize(self.parts["category"])

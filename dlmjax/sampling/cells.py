@@ -13,7 +13,7 @@ from dlmjax.sampling.naming import Field, look_up, resolve_name
 from dlmjax.sampling.sampler import Sampler
 
 _NAMED: tuple[Field, ...] = ("remasking", "schedule")
-_CAUSAL_SETTINGS = ("window", "temperature", "top_p", "stop_at_end", "fp8")
+CAUSAL_SETTINGS = ("window", "temperature", "top_p", "stop_at_end", "fp8")
 
 # Cells that differ only in other fields share their noise. So a response stopped at its end is a
 # prefix of the full one, and an approximation is compared with the exact path on equal terms.
@@ -39,10 +39,10 @@ def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sa
     if config.family.causal:
         fixed = Sampler().with_defaults(defaults).as_dict()
         for name, value in sampler.as_dict().items():
-            if name not in _CAUSAL_SETTINGS and value not in (None, fixed[name]):
+            if name not in CAUSAL_SETTINGS and value not in (None, fixed[name]):
                 raise DlmjaxError(
                     f"{name} is a diffusion setting, and this {config.family_name} model is "
-                    f"causal: it takes only {', '.join(_CAUSAL_SETTINGS)}"
+                    f"causal: it takes only {', '.join(CAUSAL_SETTINGS)}"
                 )
     cell = sampler.with_defaults(defaults)
     names = {

@@ -138,7 +138,7 @@ def _check(model: Model, recipe: Recipe) -> None:
     if recipe.weights == "lora" and recipe.rank > model.config.width:
         raise DlmjaxError(f"rank {recipe.rank} exceeds the model's width of {model.config.width}")
     if recipe.tensorboard and not importlib.util.find_spec("tensorboardX"):
-        raise DlmjaxError("TensorBoard logs need `pip install 'dlmjax[tensorboard]'`")
+        raise DlmjaxError("TensorBoard logs need `pip install tensorboardX`")
 
 
 def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any]:
@@ -147,13 +147,9 @@ def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any
         fingerprint = xxhash.xxh3_64_hexdigest(repr(model.checkpoint.config).encode())
     else:
         fingerprint = model.checkpoint.fingerprint
-    settings = recipe.as_json()
+    settings = recipe.as_json() | recipe.rule_versions(model.config)
     if Path(recipe.lexicon).is_file():
         settings["lexicon"] = str(Path(recipe.lexicon).absolute())
-    if recipe.the_objective.rolls_out and recipe.window:
-        # A user's rule resolves to a hash of its code, so an edited one is not resumed.
-        cells = recipe.rollout_cells(model.config, recipe.window)
-        settings["rollout_rules"] = sorted({f"{cell.remasking} {cell.schedule}" for cell in cells})
     record = Record(
         base=model.name,
         base_fingerprint=fingerprint,

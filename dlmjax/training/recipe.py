@@ -146,6 +146,13 @@ class Recipe:
             )
         return cells
 
+    def rule_versions(self, config: Config) -> dict[str, list[str]]:
+        """A user's rule resolves to a hash of its code, so that an edited one is not resumed."""
+        if not (self.the_objective.rolls_out and self.window):
+            return {}
+        cells = self.rollout_cells(config, self.window)
+        return {"rollout_rules": sorted({f"{cell.remasking} {cell.schedule}" for cell in cells})}
+
     def as_json(self) -> dict[str, Any]:
         """The settings that decide the result. A user's function goes by its name."""
         return {name: _plain(value) for name, value in vars(self).items() if name not in _EXECUTION}

@@ -14,7 +14,7 @@ from dlmjax.evaluation.utility.measuring import prepare_utility
 from dlmjax.files import read_json, write_json
 from dlmjax.models.adapter_folder import INFO_FILE, newest_step
 from dlmjax.models.model import Model
-from dlmjax.sampling.cells import _CAUSAL_SETTINGS
+from dlmjax.sampling.cells import CAUSAL_SETTINGS
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.folder import identity
@@ -104,7 +104,8 @@ class BaseModelJobs:
         skews = len(list(folder.glob("skew-*.csv")))
         if newest_step(folder) != recipe.steps or skews == 1:
             return False
-        wanted = {"recipe": recipe.as_json(), "data": data, "dtype": self.model.dtype.name}
+        settings = recipe.as_json() | recipe.rule_versions(self.model.config)
+        wanted = {"recipe": settings, "data": data, "dtype": self.model.dtype.name}
         wanted["base_fingerprint"] = self.model.checkpoint.fingerprint
         return identity(read_json(folder / INFO_FILE)) == identity(wanted)
 
@@ -123,5 +124,5 @@ class BaseModelJobs:
         """A causal control takes only the settings that it has."""
         axes = read_axes(settings)
         if self.model.config.family.causal:
-            return {name: values for name, values in axes.items() if name in _CAUSAL_SETTINGS}
+            return {name: values for name, values in axes.items() if name in CAUSAL_SETTINGS}
         return axes

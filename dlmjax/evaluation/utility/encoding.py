@@ -11,7 +11,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.utility.likelihood import Pair, Tokens
 from dlmjax.models.model import Model
-from dlmjax.models.tokenizer import _BREAK, Tokenizer
+from dlmjax.models.tokenizer import Tokenizer
 from dlmjax.sampling.sampler import MAX_WINDOW
 
 
@@ -30,7 +30,7 @@ class RequestEncoder(Tokenizer):
         self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """A conversation as text. Without the generation prompt, its last turn stays open."""
-        safe = [{**message, "content": self._broken(message["content"])} for message in messages]
+        safe = [{**message, "content": self._break(message["content"])} for message in messages]
         try:
             return self._backend.apply_chat_template(
                 safe,
@@ -73,21 +73,11 @@ class RequestEncoder(Tokenizer):
         """
         if not context.strip():
             return [self._start], self.encode(context + continuation)
-        whole = self._encode_rendered(context + self._broken(continuation))
+        whole = self._encode_rendered(context + self._break(continuation))
         prefix = self._encode_context(context)
         if self._scores_whitespace or whole[: len(prefix)] != prefix:
             prefix = self._encode_context(context.rstrip())
         return prefix, whole[len(prefix) :] or self.encode(continuation)
-
-    def _broken(self, text: str) -> str:
-        return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
-
-    def _encode_rendered(self, text: str) -> list[int]:
-        if not self.has_template:
-            return self.encode_turns([text.replace(_BREAK, "")])[0]
-        if _BREAK in text:
-            return self._encode_broken(text)
-        return self._backend.encode(text, add_special_tokens=False, split_special_tokens=False)
 
     def cut(self, tokens: Tokens, stops: str | Sequence[str]) -> str:
         """A response's text, up to the first of the task's stop strings."""

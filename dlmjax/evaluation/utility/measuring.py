@@ -78,7 +78,7 @@ def prepare_utility(
         raise DlmjaxError(f"no folder of utility data at {folder}")
     samplers = {name: _samplers(model, name, grid, cells, axes or {}) for name in names}
     if importlib.util.find_spec("lm_eval") is None:
-        raise DlmjaxError("utility needs lm-evaluation-harness: pip install 'dlmjax[utility]'")
+        raise DlmjaxError("utility needs lm-evaluation-harness: pip install 'lm-eval[ifeval]'")
 
     from dlmjax.evaluation.utility.encoding import RequestEncoder
     from dlmjax.evaluation.utility.job import Exam, UtilityJob
