@@ -190,6 +190,12 @@ def test_a_sweep_leaves_out_what_was_trained_on(train, tiny_model, tmp_path, cap
     assert sorted(results.items()["context"]) == sorted(ITEMS["context"][4:])
 
 
+def test_all_weights_that_cannot_fit_are_refused_at_once(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("dlmjax.models.devices.total_memory", lambda device: 10**6)
+    with pytest.raises(DlmjaxError, match="--fsdp 4 or more"):
+        train(tmp_path, "sft", weights="all")
+
+
 def test_dopsd_rolls_out_with_a_users_rule_and_refuses_an_edited_one(train, tmp_path):
     rules = tmp_path / "rules.py"
     settings = {"rollout": {"remasking": f"{rules}:mine"}, "steps": 1}

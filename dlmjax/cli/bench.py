@@ -22,7 +22,7 @@ def bench(
         typer.Option(help="Only these of grid, cache, fp8, sft, dopsd, choices, with commas."),
     ] = None,
     prompts: Annotated[
-        int | None, typer.Option(help="How many prompts.", show_default="8 on a CPU, 96 on a GPU")
+        int | None, typer.Option(help="How many prompts.", show_default="8 on a CPU, 192 on a GPU")
     ] = None,
     whole_grid: Annotated[
         bool, typer.Option("--whole-grid", help="Time every step of the grid, not a sample.")

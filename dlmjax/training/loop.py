@@ -31,6 +31,9 @@ from dlmjax.training.folder import Writer, claim, identity
 from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.training.trainer import Trainer
 
+# Weights, gradients and Adam's two moments in float32, and the copies that a step makes.
+_BYTES_PER_TRAINED_WEIGHT = 22
+
 
 def train(
     model: Model | str | Path,
@@ -137,6 +140,13 @@ def _check(model: Model, recipe: Recipe) -> None:
     lora_shapes(model.config, recipe.rank, recipe.projections)
     if recipe.weights == "lora" and recipe.rank > model.config.width:
         raise DlmjaxError(f"rank {recipe.rank} exceeds the model's width of {model.config.width}")
+    needed = _BYTES_PER_TRAINED_WEIGHT * model.config.weights
+    room, mesh = devices.total_memory(model.mesh.local_devices[0]), model.mesh.shape
+    if recipe.weights != "lora" and needed > room * mesh["fsdp"] * mesh["tensor"]:
+        raise DlmjaxError(
+            f"training all weights needs about {needed / 2**30:.0f} GiB, and a device has "
+            f"{room / 2**30:.0f}: split them with --fsdp {math.ceil(needed / room)} or more"
+        )
     if recipe.tensorboard and not importlib.util.find_spec("tensorboardX"):
         raise DlmjaxError("TensorBoard logs need `pip install tensorboardX`")
 

@@ -96,10 +96,10 @@ def baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
 
 
 def time_baseline(baseline: "Baseline", trial: Trial) -> float:
-    """Seconds for each prompt. A slow way is spared all but 32 of them."""
+    """Seconds for each prompt. A baseline is spared all but a few batches of them."""
     from dlmjax.workflows.bench.baseline import release_memory
 
-    prompts = trial.prompts if baseline.tuned else trial.prompts[:32]
+    prompts = trial.prompts[: 128 if baseline.tuned else 32]
     taken = measure.seconds(lambda: [baseline.generate(prompts, cell) for cell in trial.cells])
     release_memory()
     return taken / len(prompts)

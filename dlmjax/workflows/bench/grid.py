@@ -47,6 +47,7 @@ def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figur
             rival_ms[name] = 1e3 * sum(taken) / steps
             unit = f"ms per item-step, batch {rival.batch_size}"
             yield Figure(f"PyTorch, {name}", rival_ms[name], unit)
+    yield measure.PYTORCH_DONE
 
     rate = measure.matmul_rate(subject.dtype)
     yield Figure("matmul rate", rate / 1e12, "TFLOP/s")

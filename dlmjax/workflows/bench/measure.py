@@ -20,6 +20,11 @@ class Figure(NamedTuple):
     unit: str
 
 
+PYTORCH_DONE = Figure("", 0, "")
+"""A part yields this between its baselines and dlmjax. JAX never gives GPU memory back, so the
+baselines of all parts run first."""
+
+
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from dlmjax.workflows.bench.measure import Figure
 from dlmjax.workflows.bench.subjects import Subject
 
 PARTS = ("grid", "cache", "fp8", "sft", "dopsd", "choices")
+_WITH_BASELINES = ("grid", "sft", "dopsd")
 
 
 def bench(
@@ -59,20 +61,28 @@ def bench(
         if part not in runners:
             raise unknown("part", part, runners)
 
-    hardware, records = describe_hardware(), []
+    hardware = describe_hardware()
+    records: list[dict[str, Any]] = []
     notice(f"{hardware['device']}, {hardware['cpu_cores']} CPU cores, jax {jax.__version__}")
     for subject in _subjects(shape, prompts, model, prompt_file):
         if window:
             subject = dataclasses.replace(subject, defaults={**subject.defaults, "window": window})
-        for part in parts:
-            notice(
-                f"\n{subject.name}, {subject.dtype.name}, {len(subject.prompts)} prompts: {part}"
-            )
-            with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
-                for figure in runners[part](subject):
-                    notice(f"  {figure.name:<38}{figure.value:>10.4g} {figure.unit}")
-                    records.append({"shape": subject.name, "part": part, **figure._asdict()})
+        started = {part: runners[part](subject) for part in parts}
+        for part in [part for part in parts if part in _WITH_BASELINES]:
+            rivals = itertools.takewhile(lambda f: f is not measure.PYTORCH_DONE, started[part])
+            records += _show(subject, part, rivals)
+        with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
+            for part in parts:
+                records += _show(subject, part, started[part])
     return {"hardware": hardware, "jax": jax.__version__, "figures": records}
+
+
+def _show(subject: Subject, part: str, figures: Iterator[Figure]) -> Iterator[dict[str, Any]]:
+    for index, figure in enumerate(figures):
+        if index == 0:
+            notice(f"\n{subject.name}, {subject.dtype.name}: {part}")
+        notice(f"  {figure.name:<38}{figure.value:>10.4g} {figure.unit}")
+        yield {"shape": subject.name, "part": part, **figure._asdict()}
 
 
 def _subjects(
@@ -89,4 +99,4 @@ def _subjects(
     if shape not in subjects.SHAPES:
         raise unknown("shape", shape, subjects.SHAPES)
     for name, config in subjects.SHAPES[shape].items():
-        yield subjects.random_subject(name, config, count or (8 if measure.on_cpu() else 96))
+        yield subjects.random_subject(name, config, count or (8 if measure.on_cpu() else 192))

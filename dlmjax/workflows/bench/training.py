@@ -28,6 +28,7 @@ def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
         losses.append(rival.step(examples))
         rival_ms[name] = _ms_each(functools.partial(rival.step, examples), examples)
         yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
+    yield measure.PYTORCH_DONE
 
     trainer = Trainer(subject.network, subject.mesh, recipe)
     loss = trainer.step(examples)["loss"]
@@ -50,9 +51,12 @@ def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterat
     )
     [rollout], rival_ms = exact.rollout_cells(subject.config, window), {}
     for name, rival in _rivals(subject, exact) if with_torch else ():
-        rival.step(examples, rollout.replace(window=4, block_length=4))
+        # `torch.compile` has to meet every batch size of the timed step.
+        compiles = rival.baseline.tuned and not measure.on_cpu()
+        rival.step(examples, rollout if compiles else rollout.replace(window=4, block_length=4))
         rival_ms[name] = _ms_each(functools.partial(rival.step, examples, rollout), examples)
         yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
+    yield measure.PYTORCH_DONE
 
     for name, recipe in [("exact", exact), ("sampled", sampled)]:
         # The second trainer repeats the first one's step, and so finds every shape compiled.
