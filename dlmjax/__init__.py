@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dlmjax.sampling.traces import Generation as Generation
     from dlmjax.training.loop import train as train
     from dlmjax.training.skew import group_skew as group_skew
+    from dlmjax.workflows.demo import demo as demo
     from dlmjax.workflows.study import study as study
 
 __version__ = "0.1.0"
@@ -50,6 +51,7 @@ _MODULE_OF = {
     "connect": "models.distributed",
     "sweep": "evaluation.sweeping",
     "utility": "evaluation.utility.measuring",
+    "demo": "workflows.demo",
     "study": "workflows.study",
     "UtilityResults": "evaluation.utility.results",
     "generate": "sampling.generation",

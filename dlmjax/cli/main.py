@@ -7,6 +7,7 @@ import typer
 from dlmjax.cli.adapter import adapter_app
 from dlmjax.cli.bench import bench
 from dlmjax.cli.check import check
+from dlmjax.cli.demo import demo
 from dlmjax.cli.generate import generate
 from dlmjax.cli.report import report
 from dlmjax.cli.score import score
@@ -18,6 +19,7 @@ from dlmjax.cli.utility import utility
 from dlmjax.errors import DlmjaxError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
 app.command()(generate)
 app.command()(sweep)
 app.command()(score)

@@ -1,0 +1,19 @@
+"""`dlmjax demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="The folder for the runs and the report.")] = Path(
+        "runs/demo-study"
+    ),
+) -> None:
+    """Sweep a bundled toy model, debias it, sweep it again and write the report. Works offline."""
+    from dlmjax.terminal import printable
+    from dlmjax.workflows import demo as workflow
+
+    print(printable(str(workflow.demo(out))))
+    print(printable(f"\nOpen {out / workflow.PAGE}"))
