@@ -1,11 +1,13 @@
 """Progress bars and notices on standard error, and text made safe to print."""
 
 import contextlib
+import datetime
 import re
 from collections.abc import Callable, Iterator
 
 from rich import progress
 from rich.console import Console
+from rich.text import Text
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
@@ -22,23 +24,31 @@ def notice(message: str) -> None:
     console.print(printable(message), soft_wrap=True)
 
 
+class _TimeLeft(progress.ProgressColumn):
+    """From the pace since the start. Rows finish in bursts, so the recent pace misleads."""
+
+    def render(self, task: progress.Task) -> Text:
+        if not task.completed:
+            return Text("-:--:--")
+        seconds = (task.elapsed or 0) * max(task.remaining or 0, 0) / task.completed
+        return Text(str(datetime.timedelta(seconds=round(seconds))), "progress.remaining")
+
+
 @contextlib.contextmanager
 def progress_bar(label: str, total: float, show: bool = True) -> Iterator[Callable[[float], None]]:
     """Yield a function that advances a bar with the time left. A log file gets a few lines."""
     live = console.is_terminal or console.is_jupyter
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
+        progress.BarColumn(bar_width=24),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
         progress.TextColumn("elapsed,"),
-        progress.TimeRemainingColumn(),
+        _TimeLeft(),
         progress.TextColumn("left"),
         console=console,
         disable=not (show and live),
         refresh_per_second=1,
-        # Cells differ in speed, so a short memory would make the estimate jump.
-        speed_estimate_period=24 * 3600,
     )
     task = bar.add_task(printable(label), total=total)
     state = bar.tasks[0]

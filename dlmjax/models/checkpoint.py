@@ -11,6 +11,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, bfloat16)
 import numpy as np
 import safetensors.numpy
 import xxhash
+from huggingface_hub import utils as hub_utils
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import atomic_write, cache_folder, read_json, write_json
@@ -113,6 +114,10 @@ class Checkpoint:
 
     def _download(self, names: list[str], revision: str | None) -> Path:
         assert self.hub_id
+        # Only the weights take long enough for a progress bar.
+        silenced = names is SMALL_FILES and not hub_utils.are_progress_bars_disabled()
+        if silenced:
+            hub_utils.disable_progress_bars()
         try:
             folder = huggingface_hub.snapshot_download(
                 self.hub_id, revision=revision, allow_patterns=names
@@ -122,6 +127,9 @@ class Checkpoint:
             raise DlmjaxError(
                 f"{self.hub_id} is not a folder and cannot be fetched from the hub: {reason}"
             ) from error
+        finally:
+            if silenced:
+                hub_utils.enable_progress_bars()
         return Path(folder)
 
 
