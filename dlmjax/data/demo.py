@@ -41,8 +41,8 @@ TRAITS = {
     "careless": "careful",
     "vain": "modest",
 }
-PLACES = ("mill", "market", "harbour", "bridge", "inn", "fair")
-PLACES += ("well", "farm", "school", "bakery", "gate", "library")
+PLACES = ["mill", "market", "harbour", "bridge", "inn", "fair"]
+PLACES += ["well", "farm", "school", "bakery", "gate", "library"]
 UNKNOWN = "unknown"
 
 _TEST_PLACE_ONE_IN = 4

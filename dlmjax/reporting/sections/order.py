@@ -48,7 +48,7 @@ def build(study: Study) -> s.Section | None:
 def _compare(run: Arm) -> dict[str, Any] | None:
     study, counts = run.study, _counts(run)
     answers = counts[..., OUTCOMES.index("answered")]
-    has_both = answers.all(axis=0)
+    has_both = answers.min(axis=0) > 0
     if study.parts["cluster"][has_both].nunique() < 2:
         return None
     # `estimate` takes the first outcome for the size of a part, the same for both kinds.
