@@ -86,7 +86,8 @@ def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> tuple[dict[str, A
     def columns(reduce: Any) -> dict[str, Any]:
         tuned, untuned = reduce(after), reduce(before)
         found = {"untuned_bias": untuned.value, "tuned_bias": tuned.value}
-        found |= s.interval_columns("abs_bias_change", *magnitude_change(tuned, untuned))
+        size_change = np.clip(magnitude_change(tuned, untuned), -1, 1)
+        found |= s.interval_columns("abs_bias_change", *size_change)
         for name, change in changes.items():
             found |= s.estimate_columns(name, reduce(change))
         return found
