@@ -167,3 +167,13 @@ def test_the_skew_command_against_numpy(tiny_model, tmp_path):
         assert record["mass"] == pytest.approx(mass.mean(), rel=1e-3)
         skew = np.average(distance, weights=mass) / (1 - 1 / len(ids))
         assert record["skew"] == pytest.approx(skew, rel=1e-3)
+
+
+def test_only_a_causal_model_is_taught_to_end_its_answer(causal_model, tiny_model):
+    for model, ending in [
+        (causal_model, [causal_model.config.end_ids[-1]]),
+        (tiny_model("dream"), []),
+    ]:
+        recipe = load_recipe("sft", model.config.family, hold_out=False)
+        example = load_training_data(ITEMS[ITEMS["label"] == 2], model, recipe).examples[0]
+        assert example.response.tolist() == model.tokenizer.encode("\\boxed{2}") + ending

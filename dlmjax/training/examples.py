@@ -111,11 +111,13 @@ def _encode(
 ) -> list[Example]:
     objective, window = recipe.the_objective, recipe.window or 0
     encode = functools.cache(model.tokenizer.encode)
+    # Untaught to stop, a causal model writes box after box, and the last would be scored.
+    ending = model.config.end_ids[-1:] if model.config.family.causal else ()
     examples = []
     for ids, text, name in zip(
         model.tokenizer.encode_turns(prompts), responses, names, strict=True
     ):
-        response = np.array([] if objective.rolls_out else encode(text), np.int32)
+        response = np.array([] if objective.rolls_out else [*encode(text), *ending], np.int32)
         room = window if objective.fills_window else len(response)
         if len(response) > room:
             raise DlmjaxError(
