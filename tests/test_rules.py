@@ -57,7 +57,9 @@ def test_low_confidence_rewritten_in_a_file_gives_the_reference_tokens(llada, ow
         assert (got.tokens, got.commit_step) == (case["tokens"], case["commit_step"])
 
 
-def test_parameters_sweep_without_compiling_and_an_edit_is_refused(llada, own_file, tmp_path, compilations):
+def test_parameters_sweep_without_compiling_and_an_edit_is_refused(
+    llada, own_file, tmp_path, compilations
+):
     same = {"data": pd.DataFrame(item_records(1)), "out": tmp_path / "run", "window": 8}
     same |= {"block_length": 8, "tokens_per_step": 1}
     dlmjax.sweep(llada, remasking=f"{own_file}:tilted", **same)
@@ -66,7 +68,11 @@ def test_parameters_sweep_without_compiling_and_an_edit_is_refused(llada, own_fi
     results = dlmjax.sweep(llada, remasking=both, **same)
     assert compilations == []
     names = results.cells()["remasking"].str.replace("@[0-9a-f]{8}", "", regex=True)
-    assert names.tolist() == ["tilted(a=0.0, b=0.0)", "tilted(a=5.0, b=1.0)", "tilted(a=-5.0, b=0.0)"]
+    assert names.tolist() == [
+        "tilted(a=0.0, b=0.0)",
+        "tilted(a=5.0, b=1.0)",
+        "tilted(a=-5.0, b=0.0)",
+    ]
     for tilt, order in [(5, [7, 6, 5, 4, 3, 2, 1, 0]), (-5, [0, 1, 2, 3, 4, 5, 6, 7])]:
         rule = f"{own_file}:tilted(a={tilt})"
         sampler = Sampler(window=8, remasking=rule, end_tokens_last=False, stop_at_end=False)
@@ -177,7 +183,9 @@ def test_remdm_masks_again_at_its_rate_and_keeps_pace():
 
 @pytest.mark.parametrize("cache", [None, "dual"])
 def test_stopping_early_stays_exact_when_tokens_are_masked_again(llada, reference_prompts, cache):
-    sampler = BASE.replace(remasking="remdm(eta=0.5)", temperature=2, end_tokens_last=False, cache=cache)
+    sampler = BASE.replace(
+        remasking="remdm(eta=0.5)", temperature=2, end_tokens_last=False, cache=cache
+    )
     short = dlmjax.generate(llada, reference_prompts[:6], sampler)
     full = dlmjax.generate(llada, reference_prompts[:6], sampler.replace(stop_at_end=False))
     assert sum(g.forwards for g in short) < sum(g.forwards for g in full)
@@ -195,7 +203,10 @@ def test_infilling_a_window_of_masks_is_generating(model, reference_prompts):
 
 
 def test_spans_in_a_prompt_and_a_response_are_filled_from_the_models_logits(model):
-    prompt, response = "The<mask:1> met the baker.", "<mask:2> that the answer is \\boxed{<mask:1>}."
+    prompt, response = (
+        "The<mask:1> met the baker.",
+        "<mask:2> that the answer is \\boxed{<mask:1>}.",
+    )
     sampler = Sampler(block_length=8, temperature=0, schedule="even")
     got = dlmjax.infill(model, prompt, response, sampler)
     tokens, steps = np.array(got.tokens), np.array(got.commit_step)
