@@ -29,7 +29,8 @@ def confidence(step):
     return SIGN * step.probs[jnp.arange(step.tokens.size), step.tokens]
 
 tilted = Rule(
-    lambda step: confidence(step) + step.params["a"] * jnp.arange(step.masked.size) + step.params["b"],
+    lambda step: confidence(step) + step.params["a"] * jnp.arange(len(step.masked))
+    + step.params["b"],
     params={{"a": 0, "b": 0}},
 )
 """

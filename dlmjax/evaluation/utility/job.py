@@ -64,7 +64,8 @@ class UtilityJob:
             for exam, wanted in zip(self.exams, missing, strict=True):
                 name = exam.benchmark.name
                 try:
-                    with progress_bar(name, wanted.sum(), progress and wanted.any()) as advance:
+                    due = int(wanted.sum())
+                    with progress_bar(name, due, progress and due > 0) as advance:
                         for row in _rows(backend, exam, wanted):
                             parts.add(row)
                             advance(1)
@@ -138,7 +139,7 @@ def _rows(backend: HarnessModel, exam: Exam, wanted: Missing) -> Iterator[dict[s
     cells = exam.cells
     gathered: dict[tuple[int, int], list[Answer]] = collections.defaultdict(list)
     for answer in answers:
-        key = owners[answer.request], answer.cell
+        key = int(owners[answer.request]), answer.cell
         gathered[key].append(answer)
         question = exam.questions[key[0]]
         if len(gathered[key]) == len(question.requests):

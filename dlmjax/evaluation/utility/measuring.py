@@ -46,8 +46,8 @@ def utility(
     axis, `grid` starts from the cells of a sweep, and `cells` lists samplers one by one. `data`
     is a folder of the paper's tasks, to use instead of the hub. `out` may be a sweep's folder.
     """
-    options = {"seed": seed, "samples": samples, "mask_whitespace": mask_whitespace}
-    job = prepare_utility(model, tasks, data, limit, grid, cells, read_axes(axes), **options)
+    options = seed, samples, mask_whitespace
+    job = prepare_utility(model, tasks, data, limit, grid, cells, read_axes(axes), *options)
     return job.run(Path(out or f"{default_folder(model)}-utility"), batch_size, progress)
 
 

@@ -58,7 +58,8 @@ class Question:
         for request, answer in zip(self.requests, answers, strict=True):
             blank = dataclasses.replace(request, resps=[], filtered_resps={})
             answered.setdefault(request.idx, blank).resps.append(answer)
-        instances, metrics = list(answered.values()), {}
+        instances = list(answered.values())
+        metrics: dict[str, Any] = {}
         with _seeded_globally(str(self.key)):
             for pipeline in self.task._filters:
                 pipeline.apply(instances)

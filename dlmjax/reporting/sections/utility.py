@@ -35,7 +35,8 @@ def build(study: Study) -> s.Section | None:
     if not study.utility:
         return None
     marks = {run.name: read_marks(run.first, study.utility) for run in study.runs}
-    scores, changes, joint, findings = [], [], [], []
+    scores: list[pd.DataFrame] = []
+    changes, joint, findings = [], [], []
     for arm in study.arms:
         own, base = _of_arm(arm, marks), study.untuned(arm)
         found = {task: _score(arm, task, seeds) for task, seeds in own.items()}
@@ -109,7 +110,7 @@ def _change(arm: Arm, task: str, seeds: list[Marks], untuned: list[Marks]) -> pd
     views = [(labels, before, after)]
     if len(labels) > 1:
         views.insert(0, ([f"mean of {len(labels)} cells"], before.mean(), after.mean()))
-    frames = []
+    frames: list[pd.DataFrame] = []
     for cells, old, new in views:
         change = new - old
         columns = {"model": arm.name, "task": task, "cell": cells, "overall": not frames}
