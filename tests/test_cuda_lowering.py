@@ -50,7 +50,8 @@ def lower_for_cuda(config, settings):
     ],
 )
 def test_the_engine_lowers_with_fused_attention(config, settings, pretend_cudnn, monkeypatch):
-    monkeypatch.setattr(jax, "device_get", lambda busy: True)
+    # Whether a cached row is still busy cannot be read while tracing.
+    monkeypatch.setattr(jax, "device_get", lambda value: value is not None or None)
     text = lower_for_cuda(config, settings)
     assert "__cudnn$fmhaSoftmax" in text
     assert "stablehlo.sort" not in text
