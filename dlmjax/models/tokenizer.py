@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,6 +17,9 @@ from dlmjax.errors import DlmjaxError
 # A Unicode noncharacter, put inside special-token text to carry it through the template unmatched.
 _BREAK = "\ufdd0"
 _CUT = "\ufdd1"
+
+# transformers says this on import, and dlmjax needs only its tokenizers.
+logging.getLogger("transformers").addFilter(lambda log: "PyTorch was not found" not in str(log.msg))
 
 
 class Tokenizer:
