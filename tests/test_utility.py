@@ -263,7 +263,7 @@ def test_bad_arguments_write_nothing(llada, data, tmp_path, options, message):
 
 def test_a_missing_extra_says_what_to_install(llada, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(dlmjax.DlmjaxError, match=r"dlmjax\[utility\]"):
+    with pytest.raises(dlmjax.DlmjaxError, match=r"pip install .lm-eval"):
         dlmjax.utility(llada)
 
 
