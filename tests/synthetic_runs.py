@@ -124,6 +124,7 @@ def write_study(items, out):
                 {"default_cell": cells[4]},
                 text=random.choice(stories, choices.shape) + endings[choices],
                 forced_choice=np.where(choices < 0, forced, -1),
+                answer_step_share=random.random(choices.shape).round(2),
                 tokens_run=(420 * 200 / 2**speed * random.uniform(0.8, 1.2, speed.shape)).astype(
                     int
                 ),
