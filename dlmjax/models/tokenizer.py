@@ -75,9 +75,6 @@ class Tokenizer:
         content = [sorted(self._backend.get_vocab().items()), self._backend.chat_template]
         return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
 
-    def save(self, folder: Path) -> None:
-        self._backend.save_pretrained(folder)
-
     def _break(self, text: str) -> str:
         return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
 

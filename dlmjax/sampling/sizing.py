@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from dlmjax.models import devices
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import row_shards
+from dlmjax.models.mesh import on_cpu, row_shards
 from dlmjax.models.predict import coarse_size, round_up
 from dlmjax.sampling.rows import Program
 
@@ -40,22 +40,20 @@ def batch_rows(
     program: Program, config: Config, dtype: np.dtype, mesh: Mesh, prompt_lengths: Sequence[int]
 ) -> int:
     """Enough rows to keep the devices busy, as far as free memory and the prompts allow."""
-    local = mesh.local_devices
-    on_cpu = local[0].platform == "cpu"
     if is_cached(program, config) and program.cache != "prefix":
-        useful = (_CPU_SHORT_TOKENS if on_cpu else _GPU_SHORT_TOKENS) // program.block_length
+        useful = (_CPU_SHORT_TOKENS if on_cpu(mesh) else _GPU_SHORT_TOKENS) // program.block_length
     else:
         typical = int(np.median(prompt_lengths)) + program.window
-        useful = (_CPU_TOKENS if on_cpu else _GPU_TOKENS) // typical
+        useful = (_CPU_TOKENS if on_cpu(mesh) else _GPU_TOKENS) // typical
     longest = round_up(max(prompt_lengths), _WIDTH_MULTIPLE) + program.window
-    room = _MEMORY_SHARE * min(map(devices.free_memory, local))
+    room = _MEMORY_SHARE * min(map(devices.free_memory, mesh.local_devices))
     fitting = int(room // row_bytes(program, config, dtype, longest))
     # Some GPU kernels index with 32 bits, so no array may have 2**31 entries.
     largest = max(2 * longest * config.mlp_width, program.block_length * config.vocab_size)
     fitting = min(fitting, (2**31 - 1) // largest)
 
     shards = row_shards(mesh)
-    most = _CPU_ROWS if on_cpu else _GPU_ROWS
+    most = _CPU_ROWS if on_cpu(mesh) else _GPU_ROWS
     wanted = min(useful // (1 + program.guided), most, -(-len(prompt_lengths) // shards))
     # Coarse sizes, so that a little more or less free memory does not mean a new shape.
     sizes = {coarse_size(count) for count in range(1, max(wanted, 1) + 1)}
@@ -77,9 +75,10 @@ def prompt_widths(lengths: Sequence[int], rows: int) -> np.ndarray:
 
 def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:
     """Just enough steps to hide the host's work: a row that ends mid-chunk idles its slot."""
-    on_cpu = mesh.local_devices[0].platform == "cpu"
     flops = 2 * config.depth * config.layer_weights * tokens / mesh.size
-    return int(np.clip((_CPU_CHUNK_FLOPS if on_cpu else _GPU_CHUNK_FLOPS) // flops, 1, _MOST_STEPS))
+    return int(
+        np.clip((_CPU_CHUNK_FLOPS if on_cpu(mesh) else _GPU_CHUNK_FLOPS) // flops, 1, _MOST_STEPS)
+    )
 
 
 def short_span(program: Program, first_block: int) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
+from dlmjax.models.mesh import on_cpu
 from dlmjax.models.predict import pad_rows, round_up
 
 NO_TOKEN = -1
@@ -47,10 +48,6 @@ class Batch(NamedTuple):
     labels: Int[np.ndarray, "rows slots"]
     weights: Float[np.ndarray, "rows slots"]
     groups: Int[np.ndarray, "rows groups group_size"]
-
-
-def on_cpu(mesh: Mesh) -> bool:
-    return mesh.devices.flat[0].platform == "cpu"
 
 
 def power_of_two_above(count: int) -> int:

@@ -13,11 +13,11 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from dlmjax.models.mesh import ROWS, row_sharding, row_shards, split_by_row
+from dlmjax.models.mesh import ROWS, on_cpu, row_sharding, row_shards, split_by_row
 from dlmjax.models.predict import pad_rows, round_up
 from dlmjax.models.transformer import Hidden, Vocabulary
 from dlmjax.sampling.engine import Engine
-from dlmjax.training.batch import Batch, Example, Ids, Row, on_cpu, power_of_two_below
+from dlmjax.training.batch import Batch, Example, Ids, Row, power_of_two_below
 from dlmjax.training.objectives import Context, LogProbs, Objective, Scalar, hide
 
 Targets = Float[Array, "rows slots vocab"]

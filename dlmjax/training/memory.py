@@ -4,9 +4,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import row_shards
+from dlmjax.models.mesh import on_cpu, row_shards
 from dlmjax.models.transformer import Remat
-from dlmjax.training.batch import on_cpu, power_of_two_above, power_of_two_below
+from dlmjax.training.batch import power_of_two_above, power_of_two_below
 from dlmjax.training.loss import MOST_LOGITS
 
 # Per device. Small enough that rows of like length share a micro-batch, and few are padded far.
