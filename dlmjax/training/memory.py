@@ -9,6 +9,9 @@ from dlmjax.models.transformer import Remat
 from dlmjax.training.batch import power_of_two_above, power_of_two_below
 from dlmjax.training.loss import MOST_LOGITS
 
+BYTES_PER_TRAINED_WEIGHT = 22
+"""Weights, gradients and Adam's two moments in float32, and the copies that a step makes."""
+
 # Per device. Small enough that rows of like length share a micro-batch, and few are padded far.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 4096
 # A target has a probability for each token at each position. This also keeps it within 32 bits.
