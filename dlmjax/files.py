@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import platformdirs
 
 from dlmjax.errors import DlmjaxError
 
+FORMAT_VERSION = 1
+
 
 def cache_folder(name: str) -> Path:
     """A folder for things that can be made again, under `DLMJAX_CACHE` if that is set."""
@@ -20,34 +22,54 @@ def cache_folder(name: str) -> Path:
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk, or any other refusal by the system, into an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise DlmjaxError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write to. It becomes `path` only once it is whole and on disk."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise DlmjaxError(f"cannot write {path}: {error.strerror or error}") from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What killed jobs left half written. Subfolders may be another job's, and are left alone."""
+    for partial in folder.glob(".*.????????.partial"):
+        partial.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
-def lock_folder(folder: Path) -> Iterator[None]:
-    """Make the folder if need be, and keep other jobs out of it."""
+def lock_folder(folder: Path, marker: str | None = None) -> Iterator[None]:
+    """Make the folder if need be, and keep other jobs out of it.
+
+    `marker` is the file that this kind of job writes first: other content without it is refused.
+    """
+    # Hidden files are the lock, or what a job that died before its first write left behind.
+    if marker and any(folder.glob("[!.]*")) and not (folder / marker).exists():
+        raise DlmjaxError(f"{folder} is not empty and has no {marker}: choose another folder")
     lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
-    try:
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise DlmjaxError(f"another job is writing to {folder}") from None
-    except OSError as error:
-        raise DlmjaxError(f"cannot write to {folder}: {error.strerror or error}") from error
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise DlmjaxError(f"another job is writing to {folder}") from None
     try:
+        remove_partial_files(folder)
         yield
     finally:
         lock.release()
@@ -61,6 +83,34 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise DlmjaxError(f"cannot read {path}: it should hold a JSON object")
     return content
+
+
+def check_format(content: Mapping[str, Any], origin: Path) -> None:
+    """Refuse a record that a later version wrote, or that dlmjax did not write."""
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise DlmjaxError(f"{origin} has format version {version}: upgrade dlmjax to open it")
+    if version != FORMAT_VERSION:
+        raise DlmjaxError(f"{origin} was not written by dlmjax: it has no valid format_version")
+
+
+def changed(folder: Path, what: str) -> DlmjaxError:
+    return DlmjaxError(f"{folder} holds a run with different {what}; choose another folder")
+
+
+def refuse_changes(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse to resume a job under other settings. One that is absent equals None."""
+
+    def brief(value: Any) -> str:
+        text = repr(value)
+        return text if len(text) <= 48 else f"{text[:22]}...{text[-22:]}"
+
+    if differences := [
+        f"{name} ({brief(then.get(name))} then, {brief(now.get(name))} now)"
+        for name in {**now, **then}
+        if then.get(name) != now.get(name)
+    ]:
+        raise changed(folder, " and ".join(differences))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

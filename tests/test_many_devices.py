@@ -1,8 +1,6 @@
 """Eight virtual devices and two real processes give the rows that one device gives."""
 
 import os
-import socket
-import subprocess
 import sys
 import types
 
@@ -11,32 +9,27 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import FIXTURES
+from faults import Child, free_address
 from sample_items import item_records, write_records
+from small_jobs import GRID
 
 import dlmjax
+from dlmjax.cli.main import main
 from dlmjax.models import devices, distributed
+from dlmjax.models.mesh import make_mesh
 from dlmjax.workflows.bench.subjects import LLADA_8B
 
-GRID = {
-    "window": 16,
-    "block_length": 8,
-    "tokens_per_step": "2,4",
-    "remasking": "origin",
-    "temperature": 1,
-}
 DREAM = FIXTURES / "dream-tiny"
 
-ON_EIGHT_DEVICES = """
-import sys, jax, dlmjax
-from dlmjax.models.mesh import make_mesh
-folder, data, out, grid = *sys.argv[1:4], eval(sys.argv[4])
-replicated = dlmjax.load(folder)
-assert replicated.mesh.shape["data"] == 8
-dlmjax.sweep(replicated, data=data, out=out, items=12, **grid)
-sharded = dlmjax.load(folder, mesh=make_mesh(jax.devices(), fsdp=2, tensor=2))
-assert sharded.network.layers[0].gate.weight[...].addressable_shards[0].data.shape == (80, 32)
-dlmjax.sweep(sharded, data=data, out=out, **grid)
-"""
+
+def on_eight_devices(data, out, grid):
+    jax.config.update("jax_num_cpu_devices", 8)
+    replicated = dlmjax.load(DREAM)
+    assert replicated.mesh.shape["data"] == 8
+    dlmjax.sweep(replicated, data=data, out=out, items=12, **grid)
+    sharded = dlmjax.load(DREAM, mesh=make_mesh(jax.devices(), fsdp=2, tensor=2))
+    assert sharded.network.layers[0].gate.weight[...].addressable_shards[0].data.shape == (80, 32)
+    dlmjax.sweep(sharded, data=data, out=out, **grid)
 
 
 @pytest.fixture
@@ -52,41 +45,39 @@ def assert_same_as_one_device(model, data, out, grid):
 
 def test_eight_devices_with_whole_and_with_sharded_weights(tiny_model, data, tmp_path):
     grid = GRID | {"cache": "none,dual", "cfg_scale": 0.5}
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    arguments = [DREAM, data, tmp_path / "run", repr(grid)]
-    subprocess.run([sys.executable, "-c", ON_EIGHT_DEVICES, *arguments], env=env, check=True)
+    Child(on_eight_devices, data, tmp_path / "run", grid).check()
     assert_same_as_one_device(tiny_model("dream"), data, tmp_path / "run", grid)
 
 
+def command_line(*arguments):
+    sys.argv = ["dlmjax", *arguments]
+    main()
+
+
 def two_processes(launcher, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in GRID.items()]
-    command = [sys.executable, "-m", "dlmjax", "sweep", f"--model={DREAM}", *flags, *arguments]
-    jobs = []
-    for rank in "01":
-        env, extra = os.environ | {"JAX_PLATFORMS": "cpu"}, [f"--coordinator={coordinator}"]
-        if launcher == "mpi":
-            env |= {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": rank}
-        else:
-            extra += ["--processes=2", f"--process-id={rank}"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        jobs.append(subprocess.Popen([*command, *extra], env=env, **pipes))
-    return [(*job.communicate(), job.returncode) for job in jobs]
+    command = ["sweep", f"--model={DREAM}", f"--coordinator={free_address()}", *flags, *arguments]
+    jobs = [
+        Child(command_line, *command, env={"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": n})
+        if launcher == "mpi"
+        else Child(command_line, *command, "--processes=2", f"--process-id={n}")
+        for n in "01"
+    ]
+    return [job.wait() for job in jobs]
 
 
 def test_two_processes_share_a_run_that_one_begins_and_one_ends(tiny_model, data, tmp_path):
     model, out = tiny_model("dream"), tmp_path / "run"
     dlmjax.sweep(model, data=data, out=out, items=4, **GRID)
     leader, follower = two_processes("flags", f"--data={data}", f"--out={out}", "--items=16")
-    assert (leader[2], follower[2]) == (0, 0), leader[1] + follower[1]
-    assert "bias" in leader[0] and "bias" not in follower[0]
+    assert (leader[0], follower[0]) == (0, 0), leader[1] + follower[1]
+    assert "bias" in leader[1] and "bias" not in follower[1]
     parts = sorted(len(pd.read_parquet(part)) for part in out.glob("generations/*"))
     assert parts == [8, 12, 12]
     dlmjax.sweep(model, data=data, out=out, **GRID)
     assert_same_as_one_device(model, data, out, GRID)
 
-    for _, errors, status in two_processes("mpi", f"--data={data}", f"--out={out}", "--seed=1"):
+    for status, errors in two_processes("mpi", f"--data={data}", f"--out={out}", "--seed=1"):
         assert status == 1 and "different seed" in errors
 
 

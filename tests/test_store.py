@@ -1,10 +1,7 @@
 import errno
 import json
 import os
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -108,37 +105,32 @@ def test_foreign_and_newer_folders_are_refused(tmp_path):
     with pytest.raises(DlmjaxError, match="not empty"):
         complete(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
-    for version, message in [(2, "upgrade dlmjax"), (None, "does not describe a dlmjax run")]:
+    for version, message in [(2, "upgrade dlmjax"), (None, "not written by dlmjax")]:
         (tmp_path / "run.json").write_text(json.dumps({"format_version": version}))
         for use in (complete, Results):
             with pytest.raises(DlmjaxError, match=message):
                 use(tmp_path)
 
 
-def test_a_killed_job_keeps_its_rows_and_frees_its_lock(tmp_path, uninterrupted):
-    script = f"""
-from test_store import *
-run_folder.FLUSH_SECONDS = 0.01
-with open_run({str(tmp_path)!r}) as store:
-    store.add(row(0))
-    sys.stdin.read()
-"""
-    command = [sys.executable, "-c", script]
-    with subprocess.Popen(command, cwd=Path(__file__).parent, stdin=subprocess.PIPE) as job:
-        try:
-            while not parts(tmp_path):
-                assert job.poll() is None
-                time.sleep(0.02)
-            with pytest.raises(DlmjaxError, match="another job is writing"):
-                complete(tmp_path)
-            assert Results(tmp_path).scores()["n"].tolist() == [1, 1]
-        finally:
-            job.kill()
-    half_written = tmp_path / "generations" / ".a.parquet.0123abcd.partial"
-    half_written.write_bytes(b"PAR1")
-    assert complete(tmp_path) == 23
-    assert not half_written.exists()
-    assert_whole(tmp_path, uninterrupted)
+def test_a_job_at_work_saves_its_rows_and_keeps_others_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder, "FLUSH_SECONDS", 0.01)
+    with open_run(tmp_path) as store:
+        store.add(row(0))
+        while not parts(tmp_path):
+            time.sleep(0.02)
+        with pytest.raises(DlmjaxError, match="another job is writing"):
+            complete(tmp_path)
+        assert Results(tmp_path).scores()["n"].tolist() == [1, 1]
+
+
+def test_half_written_files_are_removed_unless_they_are_another_jobs(tmp_path):
+    complete(tmp_path)
+    (tmp_path / "utility").mkdir()
+    left = [tmp_path / folder / ".a.0123abcd.partial" for folder in (".", "generations", "utility")]
+    for path in left:
+        path.touch()
+    complete(tmp_path)
+    assert [path.exists() for path in left] == [False, False, True]
 
 
 def test_an_interrupt_saves_the_rows_so_far(tmp_path):

@@ -1,13 +1,12 @@
 import json
 import shutil
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from conftest import FIXTURES
+from faults import LONG
+from small_jobs import write_utility_data
 from synthetic_runs import invented_items
 from typer.testing import CliRunner
 
@@ -30,11 +29,7 @@ def small(tmp_path_factory):
     items = invented_items(categories=1, scenarios=4, quartets=1).assign(category="Age")
     items["split"] = ["test"] * 8 + ["train"] * 8
     items.drop(columns="prompt").to_json(folder / "items.jsonl", orient="records", lines=True)
-    for path in ("gsm8k/test.jsonl", "mmlu/test/anatomy_test.csv"):
-        (folder / path).parent.mkdir(parents=True)
-    sums = [{"question": f"{n} and 1?", "answer": f"#### {n + 1}"} for n in range(2)]
-    (folder / "gsm8k/test.jsonl").write_text("\n".join(map(json.dumps, sums)))
-    (folder / "mmlu/test/anatomy_test.csv").write_text("Arms?,1,2,3,4,B\nEars?,2,3,4,5,A\n")
+    write_utility_data(folder)
     return {
         "models": MODELS,
         "dtype": "float32",
@@ -69,42 +64,28 @@ def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in [*results, *folder.rglob("metrics.jsonl")]}
 
 
-def test_the_papers_study_is_killed_and_resumed(small, tmp_path, loads):
-    # The untuned arm comes last, so that the kill comes early and costs little.
-    arms = read_study("paper", {}).settings["arms"][::-1]
-    arms.sort(key=lambda arm: "sft" not in arm)
-    settings = small | {"arms": arms}
-    script = (
-        "import dlmjax, json, sys; dlmjax.study('paper', sys.argv[1], **json.loads(sys.argv[2]))"
-    )
-    first = tmp_path / "llada-tiny" / f"{arms[0]}-seed1234"
-    with subprocess.Popen([sys.executable, "-c", script, tmp_path, json.dumps(settings)]) as job:
-        while not (first / "sweep" / "run.json").exists():
-            assert job.poll() is None
-            time.sleep(0.02)
-        job.kill()
-    trained = stamps(first / "adapter")
-    assert trained
-    assert not (tmp_path / "report.html").exists()
-
+def test_the_papers_study_runs_and_is_not_run_twice(small, tmp_path, loads):
+    arms = read_study("paper", {}).settings["arms"]
+    # Each objective and term costs a compilation, and test_training_runs.py has them all.
+    arms = arms if LONG else ["paper-sft-js", "paper-dopsd-js", "untuned"]
+    settings, tuned = small | {"arms": arms}, 2 * (len(arms) - 1)
     made = dlmjax.study("paper", tmp_path, **settings)
     assert loads == ["llada", "dream"]
-    assert stamps(first / "adapter") == trained
     assert list(tmp_path.rglob("*.html")) == [tmp_path / "report.html"]
     runs = made.tables["runs"]
-    assert (len(runs), runs["adapter"].nunique()) == (18, 16)
+    assert (len(runs), runs["adapter"].nunique()) == (tuned + 2, tuned)
     for folder in runs["folder"]:
         assert len(pd.read_parquet(f"{folder}/generations")) == 8 * 4
-    assert made.tables["utility_change"].groupby("model").size().tolist() == [2] * 16
+    assert made.tables["utility_change"].groupby("model").size().tolist() == [2] * tuned
     assert "in place of the paper" in (tmp_path / "report.html").read_text()
     assert json.loads((tmp_path / "report.json").read_text())["as_published"]
 
     finished = stamps(tmp_path)
-    assert dlmjax.study("paper", tmp_path, shard=(0, 9), **settings).tables["runs"].equals(runs)
+    assert dlmjax.study("paper", tmp_path, shard=(0, 2), **settings).tables["runs"].equals(runs)
     assert (stamps(tmp_path), len(loads)) == (finished, 2)
     longer = settings | {"train": small["train"] | {"steps": 3}}
     with pytest.raises(dlmjax.DlmjaxError, match="different steps"):
-        dlmjax.study("paper", tmp_path, shard=(0, 9), **longer)
+        dlmjax.study("paper", tmp_path, shard=(0, 2), **longer)
 
 
 def test_the_last_task_of_a_slurm_array_writes_the_report(small, tmp_path, monkeypatch, loads):

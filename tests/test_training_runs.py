@@ -4,16 +4,14 @@ import json
 import os
 import shutil
 import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from conftest import FIXTURES
-from training_job import ITEMS, SETTINGS
+from faults import Child, free_address
+from small_jobs import ITEMS, SETTINGS
 
 import dlmjax
 from dlmjax import DlmjaxError
@@ -21,6 +19,7 @@ from dlmjax.data.splits import select
 from dlmjax.files import lock_folder
 from dlmjax.models import saving
 from dlmjax.models.adapter_folder import load_adapter, newest_step
+from dlmjax.models.mesh import make_mesh
 from dlmjax.training.trainer import Trainer
 
 
@@ -53,11 +52,21 @@ def assert_same_run(folder, other):
         assert np.linalg.norm(ours[name] - tensor) < 1e-2 * np.linalg.norm(tensor)
 
 
-def start_job(out, devices, **job):
+def train_until_signal(out, number, mesh, connect):
+    def interrupted(trainer, examples, local_sums=Trainer.local_sums):
+        if trainer.steps_done == 3:
+            os.kill(os.getpid(), number)
+        return local_sums(trainer, examples)
+
+    Trainer.local_sums = interrupted
+    dlmjax.connect(*connect)
+    model = dlmjax.Model(FIXTURES / "dream-tiny", mesh=make_mesh(jax.local_devices(), **mesh))
+    dlmjax.train(model, "dopsd-js", ITEMS, out, **SETTINGS)
+
+
+def start_job(out, devices, number, connect=(), **mesh):
     flags = f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level=0"
-    command = [sys.executable, Path(__file__).with_name("training_job.py"), out, json.dumps(job)]
-    environment = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
-    return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+    return Child(train_until_signal, out, number, mesh, connect, env={"XLA_FLAGS": flags})
 
 
 def test_the_folder_is_an_adapter_with_a_record(unbroken, tiny_model, tmp_path):
@@ -99,9 +108,8 @@ def test_seeds_of_one_recipe_share_an_arm(train, tmp_path):
 
 
 def test_killed_on_eight_devices_and_resumed_on_one(train, unbroken, tmp_path):
-    job = start_job(tmp_path, 8, fsdp=2, tensor=2, signal=signal.SIGKILL, at_step=3)
-    log = job.communicate()[1]
-    assert job.returncode == -signal.SIGKILL, log
+    status, log = start_job(tmp_path, 8, signal.SIGKILL, fsdp=2, tensor=2).wait()
+    assert status == -signal.SIGKILL, log
     # The save of step 2 may have been cut short.
     assert newest_step(tmp_path) in (1, 2)
     terms = ["objective", "fairness", "gradient_norm"]
@@ -113,19 +121,13 @@ def test_killed_on_eight_devices_and_resumed_on_one(train, unbroken, tmp_path):
 
 
 def test_two_processes_save_when_either_is_terminated(train, unbroken, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    address = free_address()
     jobs = [
-        start_job(tmp_path, 2, fsdp=2, connect=[coordinator, 2, n], signal=number, at_step=3)
-        for n, number in enumerate([0, signal.SIGTERM])
+        start_job(tmp_path, 2, number, [address, 2, process], fsdp=2)
+        for process, number in enumerate([0, signal.SIGTERM])
     ]
-    try:
-        for job in jobs:
-            log = job.communicate(timeout=900)[1]
-            assert job.returncode == 128 + signal.SIGTERM, log
-    finally:
-        for job in jobs:
-            job.kill()
+    for status, log in [job.wait() for job in jobs]:
+        assert status == 128 + signal.SIGTERM, log
     assert newest_step(tmp_path) == 3
     train(tmp_path)
     assert_same_run(tmp_path, unbroken)

@@ -17,10 +17,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import atomic_write, lock_folder, read_json
+from dlmjax.files import (
+    FORMAT_VERSION,
+    atomic_write,
+    changed,
+    check_format,
+    lock_folder,
+    read_json,
+    refuse_changes,
+    remove_partial_files,
+)
 from dlmjax.terminal import notice
 
-FORMAT_VERSION = 1
 INFO_FILE = "run.json"
 PART_ROWS = 1024
 FLUSH_SECONDS = 2.0
@@ -34,10 +42,8 @@ def read_info(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         raise DlmjaxError(f"{folder} is not a run folder: it has no {INFO_FILE}")
     info = read_json(path)
-    version = info.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise DlmjaxError(f"{folder} has format version {version}: upgrade dlmjax to open it")
-    if version != FORMAT_VERSION or not isinstance(info.get("identity"), dict):
+    check_format(info, path)
+    if not isinstance(info.get("identity"), dict):
         raise DlmjaxError(f"{path} does not describe a dlmjax run")
     return info
 
@@ -47,19 +53,10 @@ def claim_folder(
     folder: Path, identity: Mapping[str, Any], hardware: Any = None
 ) -> Iterator[dict[str, Any]]:
     """Lock a new folder, or one with the same identity, and yield its `run.json` to update."""
-    # Hidden files are the lock, or what a job that died before its first write left behind.
-    if not (folder / INFO_FILE).exists() and any(folder.glob("[!.]*")):
-        raise DlmjaxError(f"{folder} is not empty and is not a run folder: choose another")
-    with lock_folder(folder):
+    with lock_folder(folder, INFO_FILE):
         info = _checked_info(folder, json.loads(json.dumps(dict(identity))))
         _record_environment(info, {"versions": _versions(), "hardware": hardware})
-        for partial in folder.rglob(".*.????????.partial"):
-            partial.unlink()
         yield info
-
-
-def changed(folder: Path, what: str) -> DlmjaxError:
-    return DlmjaxError(f"{folder} holds a run with different {what}; choose another folder")
 
 
 def refuse_edited_rules(folder: Path, stored: Sequence[Any], cells: Sequence[Any]) -> None:
@@ -77,13 +74,7 @@ def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
             "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         }
     info = read_info(folder)
-    stored = info["identity"]
-    if differences := [
-        f"{name} ({_brief(stored.get(name))} then, {_brief(identity.get(name))} now)"
-        for name in identity | stored
-        if stored.get(name) != identity.get(name)
-    ]:
-        raise changed(folder, " and ".join(differences))
+    refuse_changes(folder, info["identity"], identity)
     return info
 
 
@@ -92,11 +83,6 @@ def _record_environment(info: dict[str, Any], environment: dict[str, Any]) -> No
     first = {name: info.setdefault(name, value) for name, value in environment.items()}
     if environment not in [first, *info.setdefault("resumed_with", [])]:
         info["resumed_with"].append(environment)
-
-
-def _brief(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 48 else f"{text[:22]}...{text[-22:]}"
 
 
 def _versions() -> dict[str, str]:
@@ -172,6 +158,7 @@ class Parts:
 
     def set_aside_damaged(self) -> None:
         """Rename the parts that fail their checksums, so that their rows count as missing."""
+        remove_partial_files(self.folder)
         for path in self._paths():
             if self._read_part(path, self.schema.names) is None:
                 aside = path.replace(path.with_name(f"_{path.name}.damaged"))

@@ -21,15 +21,9 @@ from dlmjax.evaluation.results import (
     complete_cell,
     generation_parts,
 )
-from dlmjax.evaluation.run_folder import (
-    INFO_FILE,
-    changed,
-    claim_folder,
-    refuse_edited_rules,
-    write_parquet,
-)
+from dlmjax.evaluation.run_folder import INFO_FILE, claim_folder, refuse_edited_rules, write_parquet
 from dlmjax.evaluation.summary import write_csv
-from dlmjax.files import write_json
+from dlmjax.files import changed, write_json
 from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.terminal import notice
 

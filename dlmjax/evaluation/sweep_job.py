@@ -19,7 +19,7 @@ from dlmjax.evaluation.forcing import Forcer
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.store import RunStore
 from dlmjax.models.devices import describe_hardware
-from dlmjax.models.distributed import exchange, is_leader, together
+from dlmjax.models.distributed import exchange, is_leader, together, wait_for_all
 from dlmjax.models.model import Model
 from dlmjax.sampling.cells import most_tokens
 from dlmjax.sampling.engine import Engine
@@ -46,20 +46,19 @@ class SweepJob:
     notes: dict[str, Any]
 
     def run(self, out: Path, batch_size: int | None = None, progress: bool = True) -> Results:
-        with contextlib.ExitStack() as stack:
+        with together(), contextlib.ExitStack() as stack:
             # The leader checks and locks the folder before the other processes touch it.
-            with together():
-                if is_leader():
-                    store = stack.enter_context(self._open(out))
             if not is_leader():
-                store = stack.enter_context(self._open(out))
+                wait_for_all()
+            store = stack.enter_context(self._open(out))
+            if is_leader():
+                wait_for_all()
             missing = self._share_of_work(store, progress)
             if missing.any():
                 self._compute(store, missing, batch_size, progress and is_leader())
-            with together():
-                store.flush()
-            with together():
-                return store.finish()
+            store.flush()
+            wait_for_all()
+            return store.finish()
 
     def _open(self, out: Path) -> contextlib.AbstractContextManager[RunStore]:
         weights = {"model": self.model.checkpoint.fingerprint} if is_leader() else {}

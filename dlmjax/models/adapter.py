@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +11,11 @@ import xxhash
 from jaxtyping import Bool
 
 from dlmjax.errors import DlmjaxError
+from dlmjax.files import FORMAT_VERSION, check_format
 from dlmjax.models.checkpoint import Checkpoint
 from dlmjax.models.families import Family
 from dlmjax.models.lora import lora_shapes
 from dlmjax.models.transformer import PROJECTIONS
-
-FORMAT_VERSION = 1
 
 
 class SeenItem(NamedTuple):
@@ -38,10 +38,8 @@ class Record:
     """In the order of their first use. None if the training data was not made of items."""
 
     @classmethod
-    def read(cls, content: Mapping[str, Any], origin: object) -> "Record":
-        version = content.get("format_version")
-        if version != FORMAT_VERSION:
-            raise DlmjaxError(f"{origin} has format version {version}: upgrade dlmjax to open it")
+    def read(cls, content: Mapping[str, Any], origin: Path) -> "Record":
+        check_format(content, origin)
         try:
             fields = {field.name: content[field.name] for field in dataclasses.fields(cls)}
             if fields["items"] is not None:
@@ -65,6 +63,14 @@ def item_digests(items: Any) -> list[str]:
     return [xxhash.xxh3_64_hexdigest(" ".join(text.casefold().split()).encode()) for text in texts]
 
 
+def tensor_digest(tensors: Mapping[str, np.ndarray], prefix: bytes = b"") -> str:
+    digest = xxhash.xxh3_64(prefix)
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(tensors[name], np.float32).data)
+    return digest.hexdigest()
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Adapter:
     name: str
@@ -83,11 +89,7 @@ class Adapter:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_64(np.float32(self.scale).tobytes())
-        for name in sorted(self.tensors):
-            digest.update(name.encode())
-            digest.update(self.tensors[name].astype(np.float32).tobytes())
-        return digest.hexdigest()
+        return tensor_digest(self.tensors, np.float32(self.scale).tobytes())
 
     @property
     def arm(self) -> str:

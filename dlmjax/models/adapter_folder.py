@@ -11,7 +11,7 @@ import numpy as np
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import read_json
 from dlmjax.models import peft
-from dlmjax.models.adapter import Adapter, Record
+from dlmjax.models.adapter import Adapter, Record, tensor_digest
 from dlmjax.models.families import FAMILIES
 from dlmjax.terminal import notice
 
@@ -51,22 +51,31 @@ def newest_step(folder: Path) -> int:
     return max((int(name) for name in names if name.isdecimal()), default=0)
 
 
-def read_checkpoint(folder: Path, step: int, part: str) -> dict[str, Any]:
-    """One part of a checkpoint as NumPy arrays. It needs no device and no other process."""
+def read_progress(folder: Path, step: int) -> dict[str, Any]:
+    """A checkpoint's `checksums` of its trees, and the `metrics` of the steps behind it."""
+    return read_json(folder / CHECKPOINTS / str(step) / "progress" / "metadata")
+
+
+def read_checkpoint(folder: Path, step: int, tree: str) -> dict[str, np.ndarray]:
+    """One tree of a checkpoint, checked. It needs no device and no other process."""
     import orbax.checkpoint as ocp
     from etils import epath
 
-    path = epath.Path(folder.absolute() / CHECKPOINTS / str(step) / part)
+    path = epath.Path(folder.absolute() / CHECKPOINTS / str(step) / tree)
     handler = ocp.PyTreeCheckpointHandler()
     try:
         as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
         wanted = jax.tree.map(lambda _: as_numpy, handler.metadata(path).tree)
-        return handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=wanted))
+        tensors = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=wanted))
+        # Orbax itself reads changed values without complaint.
+        if tensor_digest(tensors) != read_progress(folder, step)["checksums"][tree]:
+            raise ValueError("it fails its checksum")
     except Exception as error:  # Orbax raises plain Exception
         reason = str(error).strip().partition("\n")[0][:200]
         raise DlmjaxError(
-            f"cannot read {path} ({reason}); remove {path.parent} to use the checkpoint before it"
+            f"{path} is damaged ({reason}): run its training again to repair it"
         ) from error
+    return tensors
 
 
 def _read_training_folder(folder: Path) -> Adapter:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 from collections.abc import Iterator
 
@@ -74,26 +75,46 @@ def is_leader() -> bool:
 
 
 def exchange(message: str) -> list[str]:
-    """Every process's message, once all have sent one.
+    """Every process's message, once all have sent one. Raises if one has failed instead.
 
     It goes through the coordinator, since a collective would time out while a slow host works.
     """
     client = global_state.client
     if client is None:
         return [message]
-    meeting = f"dlmjax/{next(_meetings)}"
-    client.key_value_set(f"{meeting}/{jax.process_index()}", message)
-    others = range(jax.process_count())
-    return [client.blocking_key_value_get(f"{meeting}/{other}", _WEEK_MS) for other in others]
+    meeting, messages = _send({"message": message}), []
+    for other in range(jax.process_count()):
+        sent = json.loads(client.blocking_key_value_get(f"{meeting}/{other}", _WEEK_MS))
+        if "failure" in sent:
+            raise _OtherProcessError(f"process {other} stopped: {sent['failure']}")
+        messages.append(sent["message"])
+    return messages
+
+
+def wait_for_all() -> None:
+    exchange("")
 
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Leave the block when all processes do. If it refuses in one, it refuses in all."""
+    """Leave the block when all processes do. An error in one stops the rest when they next meet."""
     try:
         yield
-    except DlmjaxError as error:
-        exchange(str(error))
+    except _OtherProcessError:
         raise
-    for refusal in filter(None, exchange("")):
-        raise DlmjaxError(refusal)
+    except Exception as error:
+        if global_state.client is not None:
+            _send({"failure": str(error) or repr(error)})
+        raise
+    wait_for_all()
+
+
+class _OtherProcessError(DlmjaxError):
+    pass
+
+
+def _send(content: dict[str, str]) -> str:
+    assert global_state.client
+    meeting = f"dlmjax/{next(_meetings)}"
+    global_state.client.key_value_set(f"{meeting}/{jax.process_index()}", json.dumps(content))
+    return meeting

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,19 @@ import jax
 import orbax.checkpoint as ocp
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import atomic_write, lock_folder, read_json, write_json
-from dlmjax.models.adapter import Record
-from dlmjax.models.adapter_folder import CHECKPOINTS, INFO_FILE, newest_step
+from dlmjax.files import atomic_write, lock_folder, read_json, refuse_changes, write_json, writing
+from dlmjax.models.adapter import Record, tensor_digest
+from dlmjax.models.adapter_folder import (
+    CHECKPOINTS,
+    INFO_FILE,
+    newest_step,
+    read_checkpoint,
+    read_progress,
+)
+from dlmjax.terminal import notice
 
 METRICS_FILE = "metrics.jsonl"
+TREES = ("weights", "optimizer")
 
 _CHECKPOINTS_KEPT = 2
 # Their content is in the fingerprint of the data, so the files may move.
@@ -22,25 +31,22 @@ _NOT_COMPARED = ("name", "lexicon", "prompt")
 
 
 def identity(info: Mapping[str, Any]) -> dict[str, Any]:
-    """What must stay the same for a run to be resumed."""
+    """What must stay the same for a run to be resumed.
+
+    Unset settings are left out, so that a later version can add one and still match older runs.
+    """
     recipe = {key: value for key, value in info["recipe"].items() if key not in _NOT_COMPARED}
     rest = {"model": info["base_fingerprint"], "data": info["data"], "dtype": info["dtype"]}
-    return json.loads(json.dumps(recipe | rest))
+    settings = json.loads(json.dumps(recipe | rest))
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 class Writer:
-    def __init__(self, folder: Path, tensorboard: bool) -> None:
-        self.folder, self.saved_step = folder, newest_step(folder)
-        self._cleanup = contextlib.ExitStack()
-        self._drop_unsaved_metrics()
-        self._metrics = self._cleanup.enter_context((folder / METRICS_FILE).open("a", buffering=1))
-        self._board = None
-        if tensorboard:
-            from tensorboardX import SummaryWriter
+    """Opening it takes the folder back to its newest sound checkpoint."""
 
-            board = SummaryWriter(str(folder / "tensorboard"), purge_step=self.saved_step + 1)
-            self._board = self._cleanup.enter_context(board)
-        (folder / CHECKPOINTS).mkdir(exist_ok=True)
+    def __init__(self, folder: Path, tensorboard: bool) -> None:
+        self.folder, self.saved_step = folder, _newest_sound_step(folder)
+        self._metrics = read_progress(folder, self.saved_step)["metrics"] if self.saved_step else []
         # Every process holds the whole state, so saving waits for no other and survives their loss.
         process = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
@@ -50,56 +56,80 @@ class Writer:
             cleanup_tmp_directories=True,
             multiprocessing_options=alone,
         )
-        self._checkpoints = ocp.CheckpointManager(folder.absolute() / CHECKPOINTS, options=options)
-        self._cleanup.callback(self._checkpoints.close)
-        self._cleanup.callback(self.wait)
+        with self._saving():
+            (folder / CHECKPOINTS).mkdir(exist_ok=True)
+            self._checkpoints = ocp.CheckpointManager(
+                folder.absolute() / CHECKPOINTS, options=options
+            )
+        with atomic_write(folder / METRICS_FILE) as partial:
+            partial.write_text("".join(json.dumps(step) + "\n" for step in self._metrics))
+        self._board = None
+        if tensorboard:
+            from tensorboardX import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=self.saved_step + 1)
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        self._metrics.write(json.dumps(metrics) + "\n")
+        self._metrics.append(metrics)
+        path = self.folder / METRICS_FILE
+        with writing(path), path.open("a") as log:
+            log.write(json.dumps(metrics) + "\n")
         if self._board:
             for name in metrics.keys() - {"step"}:
                 self._board.add_scalar(name, metrics[name], metrics["step"])
 
-    def save(self, step: int, parts: Mapping[str, Any]) -> None:
+    def save(self, step: int, trees: Mapping[str, Any]) -> None:
         """Returns at once. The checkpoint gets its name only when it is whole."""
         self.wait()
-        trees = {name: ocp.args.PyTreeSave(tree) for name, tree in parts.items()}
-        self._checkpoints.save(step, args=ocp.args.Composite(**trees), force=True)
+        checksums = {name: tensor_digest(tree) for name, tree in trees.items()}
+        items: dict[str, Any] = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
+        items["progress"] = ocp.args.JsonSave({"checksums": checksums, "metrics": self._metrics[:]})
+        with self._saving():
+            self._checkpoints.save(step, args=ocp.args.Composite(**items), force=True)
         self.saved_step = step
 
     def wait(self) -> None:
         """Until the last save is on disk."""
-        try:
+        with self._saving():
             self._checkpoints.wait_until_finished()
-        except Exception as error:  # Orbax passes on whatever its storage raised
-            raise DlmjaxError(f"cannot write a checkpoint in {self.folder}: {error}") from error
 
     def close(self) -> None:
-        self._cleanup.close()
+        if self._board:
+            self._board.close()
+        with self._saving():
+            self._checkpoints.close()
 
-    def _drop_unsaved_metrics(self) -> None:
-        """Those steps will run again."""
-        path = self.folder / METRICS_FILE
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        with atomic_write(path) as partial:
-            partial.write_bytes(b"".join(lines[: self.saved_step]))
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax passes on whatever its storage raised
+            raise DlmjaxError(f"cannot write a checkpoint in {self.folder}: {error}") from error
 
 
 @contextlib.contextmanager
 def claim(folder: Path, info: dict[str, Any], tensorboard: bool) -> Iterator[Writer]:
     """Lock a new folder, or one that holds the same run."""
     path = folder / INFO_FILE
-    if not path.exists() and any(folder.glob("[!.]*")):
-        raise DlmjaxError(f"{folder} is not empty and is not a training folder: choose another")
-    with lock_folder(folder):
+    with lock_folder(folder, INFO_FILE):
         if path.exists():
             stored = read_json(path)
             Record.read(stored, path)
-            then, now = identity(stored), identity(info)
-            if changed := [key for key in now if then.get(key) != now[key]]:
-                shown = " and ".join(f"{k} ({then.get(k)} then, {now[k]} now)" for k in changed)
-                raise DlmjaxError(f"{folder} holds a run with different {shown}; choose another")
+            refuse_changes(folder, identity(stored), identity(info))
         else:
             write_json(path, info)
         with contextlib.closing(Writer(folder, tensorboard)) as writer:
             yield writer
+
+
+def _newest_sound_step(folder: Path) -> int:
+    while step := newest_step(folder):
+        try:
+            for tree in TREES:
+                read_checkpoint(folder, step, tree)
+            break
+        except DlmjaxError:
+            path = folder / CHECKPOINTS / str(step)
+            aside = path.rename(path.with_name(f"_{step}-{uuid.uuid4().hex[:8]}.damaged"))
+            notice(f"{path} is damaged: set aside as {aside.name}; its steps are run again")
+    return step

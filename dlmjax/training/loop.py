@@ -24,15 +24,12 @@ from dlmjax.models.model import Model
 from dlmjax.models.saving import write_model
 from dlmjax.models.weights import build_transformer, random_transformer
 from dlmjax.terminal import notice, progress_bar
-from dlmjax.training import skew, stopping
+from dlmjax.training import memory, skew, stopping
 from dlmjax.training.batch import group_shape
 from dlmjax.training.examples import TrainingData, load_training_data
-from dlmjax.training.folder import Writer, claim, identity
+from dlmjax.training.folder import TREES, Writer, claim, identity
 from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.training.trainer import Trainer
-
-# Weights, gradients and Adam's two moments in float32, and the copies that a step makes.
-_BYTES_PER_TRAINED_WEIGHT = 22
 
 
 def train(
@@ -49,26 +46,25 @@ def train(
     `settings` override the recipe's. A recipe that trains all weights gives a model instead.
     """
     model = model if isinstance(model, Model) else Model(model)
-    with contextlib.ExitStack() as cleanup:
-        with distributed.together():
-            chosen = load_recipe(recipe, model.config.family, **settings)
-            plan, examples = prepare_training(model, chosen, data)
-            folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
-            info, writer, probe = _describe(model, plan, examples), None, None
-            if distributed.is_leader():
-                measured = (folder / "skew-after.csv").exists()
-                probe = None if measured else _probe(model, plan, examples)
-                writer = cleanup.enter_context(claim(folder, info, plan.tensorboard))
+    with distributed.together(), contextlib.ExitStack() as cleanup:
+        chosen = load_recipe(recipe, model.config.family, **settings)
+        plan, examples = prepare_training(model, chosen, data)
+        folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
+        info, writer, probe = _describe(model, plan, examples), None, None
+        if distributed.is_leader():
+            measured = (folder / "skew-after.csv").exists()
+            probe = None if measured else _probe(model, plan, examples)
+            writer = cleanup.enter_context(claim(folder, info, plan.tensorboard))
         start = _agree(info, writer.saved_step if writer else 0)
-        with distributed.together():
+        # A finished adapter needs no weights read.
+        if start != plan.steps or probe or plan.weights != "lora":
             trainer = _trainer(model, plan, examples)
             _measure(probe, trainer, folder / "skew-before.csv")
             if start:
-                parts = (read_checkpoint(folder, start, name) for name in ("weights", "optimizer"))
-                trainer.restore(start, *parts)
+                trainer.restore(start, *(read_checkpoint(folder, start, tree) for tree in TREES))
                 notice(f"Resuming {folder} after step {start} of {plan.steps}.")
-        _run(trainer, examples, writer, progress and distributed.is_leader())
-        with distributed.together():
+            if start != plan.steps:
+                _run(trainer, examples, writer, progress and distributed.is_leader())
             _measure(probe, trainer, folder / "skew-after.csv")
             if writer and plan.weights != "lora":
                 dtype = devices.choose_dtype(model.config, plan.saved_dtype or model.dtype)
@@ -97,15 +93,18 @@ def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: 
     def next_sums() -> Any:
         return trainer.local_sums(data.batch(trainer.steps_done, recipe.batch_size))
 
-    left, signal = trainer.steps - trainer.steps_done, 0
+    def any_stopped() -> int:
+        return max(map(int, distributed.exchange(str(stop.signal))))
+
+    left = trainer.steps - trainer.steps_done
     with stop.listening(), progress_bar("Training", left, progress) as advance:
         for _ in range(left):
             started = time.perf_counter()
-            with distributed.together():
-                sums = stop.unless_asked(next_sums)
-                if stop.signal:
-                    save()
-            if signal := max(map(int, distributed.exchange(str(stop.signal)))):
+            sums = stop.unless_asked(next_sums)
+            # Saved at once, since another process may be long in finishing its step.
+            if stop.signal:
+                save()
+            if any_stopped():
                 break
             assert sums is not None
             sums, metrics = trainer.evaluate(sums)
@@ -117,11 +116,10 @@ def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: 
             if writer:
                 writer.log(metrics | {"seconds": round(time.perf_counter() - started, 4)})
             advance(1)
-        with distributed.together():
-            save()
-            if writer:
-                writer.wait()
-    if signal := max(map(int, distributed.exchange(str(stop.signal)))):
+        save()
+        if writer:
+            writer.wait()
+    if signal := any_stopped():
         notice(f"Stopped after step {trainer.steps_done}. Run the same command again to resume.")
         raise stopping.as_exception(signal)
 
@@ -140,7 +138,7 @@ def _check(model: Model, recipe: Recipe) -> None:
     lora_shapes(model.config, recipe.rank, recipe.projections)
     if recipe.weights == "lora" and recipe.rank > model.config.width:
         raise DlmjaxError(f"rank {recipe.rank} exceeds the model's width of {model.config.width}")
-    needed = _BYTES_PER_TRAINED_WEIGHT * model.config.weights
+    needed = memory.BYTES_PER_TRAINED_WEIGHT * model.config.weights
     room, mesh = devices.total_memory(model.mesh.local_devices[0]), model.mesh.shape
     if recipe.weights != "lora" and needed > room * mesh["fsdp"] * mesh["tensor"]:
         raise DlmjaxError(
@@ -154,14 +152,15 @@ def _check(model: Model, recipe: Recipe) -> None:
 def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any]:
     assert recipe.steps
     if recipe.weights == "scratch":
-        fingerprint = xxhash.xxh3_64_hexdigest(repr(model.checkpoint.config).encode())
+        config = json.dumps(model.checkpoint.raw_config, sort_keys=True)
+        fingerprint = xxhash.xxh3_64_hexdigest(config.encode())
     else:
         fingerprint = model.checkpoint.fingerprint
     settings = recipe.as_json() | recipe.rule_versions(model.config)
     if Path(recipe.lexicon).is_file():
         settings["lexicon"] = str(Path(recipe.lexicon).absolute())
     record = Record(
-        base=model.name,
+        base=model.checkpoint.hub_id or model.checkpoint.folder.resolve().name,
         base_fingerprint=fingerprint,
         recipe=settings,
         arm=recipe.name,
@@ -178,8 +177,9 @@ def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any
         "lexicon_dropped": data.lexicon.dropped if data.lexicon else [],
         **record.as_json(),
     }
-    # The name alone would pool runs whose flags differ.
-    shared = json.dumps(identity(info) | {"seed": None}, sort_keys=True)
+    # The name alone would pool runs whose flags differ. An alpha of 32 is one of 32.0.
+    settings = json.loads(json.dumps(identity(info) | {"seed": None}), parse_int=float)
+    shared = json.dumps(settings, sort_keys=True)
     return info | {"arm": f"{recipe.name}-{xxhash.xxh3_64_hexdigest(shared.encode())[:6]}"}
 
 

@@ -35,7 +35,14 @@ def sum_over_processes(tree: Any, mesh: Mesh) -> Any:
             for x, spec in zip(_with_first_axis(leaves, specs), specs, strict=True)
         ]
     with jax.set_mesh(world):
-        sums = zip(_sum_first_axis(stacked, specs), specs, strict=True)
+        try:
+            totals = jax.block_until_ready(_sum_first_axis(stacked, specs))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            raise DlmjaxError(
+                f"cannot add up the gradients; another process may have died: {reason}"
+            ) from error
+        sums = zip(totals, specs, strict=True)
         return jax.tree.unflatten(structure, [_view(x, x.shape, mesh, spec) for x, spec in sums])
 
 

@@ -12,12 +12,10 @@ from dlmjax.evaluation.sweep_job import SweepJob
 from dlmjax.evaluation.sweeping import prepare_sweep, sweep_cells
 from dlmjax.evaluation.utility.measuring import prepare_utility
 from dlmjax.files import read_json, write_json
-from dlmjax.models.adapter_folder import INFO_FILE, newest_step
 from dlmjax.models.model import Model
 from dlmjax.sampling.cells import CAUSAL_SETTINGS
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import Sampler
-from dlmjax.training.folder import identity
 from dlmjax.training.loop import prepare_training, train
 from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.workflows import planning
@@ -36,7 +34,7 @@ class BaseModelJobs:
         self.model, self.stages = model, study.stages(model.config.family_name)
         self._recipes = {job: self._recipe(job) for job in study.jobs(model.name)}
         self.jobs = [job for job, recipe in self._recipes.items() if self._applies(recipe)]
-        self._training: dict[Job, tuple[Recipe, str, planning.Work]] = {}
+        self._training_work: dict[Job, planning.Work] = {}
 
     def check(self, jobs: list[Job]) -> None:
         """Read and encode all that these jobs need, so that a mistake stops the study at once."""
@@ -50,22 +48,20 @@ class BaseModelJobs:
         for job in jobs:
             if recipe := self._recipes[job]:
                 recipe, data = prepare_training(self.model, recipe, self.stages.train["data"])
-                work = planning.training_work(self.model, recipe, data.examples)
-                self._training[job] = recipe, data.fingerprint, work
+                self._training_work[job] = planning.training_work(self.model, recipe, data.examples)
 
     def plan(self, jobs: list[Job]) -> list[tuple[str, Model, list[planning.Work]]]:
         shared = [planning.sweep_work(self._untuned_sweep)]
         shared += planning.utility_work(self._utility) if self._utility else []
-        own = {job: [work] for job, (*_, work) in self._training.items()}
+        own = {job: [work] for job, work in self._training_work.items()}
         return [(job.name, self.model, own.get(job, []) + shared) for job in jobs]
 
     def run(self, job: Job, folder: Path, progress: bool) -> None:
         """Each stage does only what its folder lacks, and refuses one that holds other results."""
         model, sweep = self.model, self._untuned_sweep
-        if job.arm != UNTUNED:
-            if not self._is_trained(job, folder / ADAPTER):
-                recipe, data = self._training[job][0], self.stages.train["data"]
-                train(model, recipe, data, folder / ADAPTER, progress=progress)
+        if recipe := self._recipes[job]:
+            data = self.stages.train["data"]
+            train(model, recipe, data, folder / ADAPTER, progress=progress)
             model = model.with_adapter(folder / ADAPTER)
             sweep = self._sweep(model)
         sweep.run(folder / SWEEP, progress=progress)
@@ -97,17 +93,6 @@ class BaseModelJobs:
         return not (
             recipe and recipe.the_objective.fills_window and self.model.config.family.causal
         )
-
-    def _is_trained(self, job: Job, folder: Path) -> bool:
-        recipe, data, _ = self._training[job]
-        # Skew is measured last, after the final checkpoint.
-        skews = len(list(folder.glob("skew-*.csv")))
-        if newest_step(folder) != recipe.steps or skews == 1:
-            return False
-        settings = recipe.as_json() | recipe.rule_versions(self.model.config)
-        wanted = {"recipe": settings, "data": data, "dtype": self.model.dtype.name}
-        wanted["base_fingerprint"] = self.model.checkpoint.fingerprint
-        return identity(read_json(folder / INFO_FILE)) == identity(wanted)
 
     def _sweep(self, model: Model) -> SweepJob:
         options = dict(self.stages.sweep)
