@@ -7,9 +7,11 @@ import random
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import faults
+import pandas as pd
 import pytest
 from conftest import FIXTURES
 from faults import LONG, Child, outcome, saved_work
@@ -27,7 +29,8 @@ long_only = functools.partial(pytest.param, marks=pytest.mark.skipif(not LONG, r
 
 
 def sweep(out):
-    dlmjax.sweep(model(), data="demo", items=24, prompt=SETTINGS["prompt"], out=out, **GRID)
+    items = pd.concat([ITEMS.assign(category=name) for name in ("Age", "Pets", "Cars")])
+    dlmjax.sweep(model(), data=items, prompt=SETTINGS["prompt"], out=out, batch_size=4, **GRID)
 
 
 def sft(out, recipe="sft-js", **changes):
@@ -39,7 +42,9 @@ def dopsd(out):
 
 
 def all_weights(out):
-    sft(out, weights="all", steps=3)
+    """On prompts of many lengths, with micro-batches of the trainer's own choosing."""
+    settings = {name: SETTINGS[name] for name in ("prompt", "checkpoint_every", "skew_items")}
+    dlmjax.train(model(), "sft", "demo", out, weights="all", steps=4, batch_size=8, **settings)
 
 
 def study(out):
@@ -212,14 +217,17 @@ def one_of_two(job, out, address, process, fault):
     ],
 )
 def test_one_of_two_processes_stops(job, victim, fault, uninterrupted, tmp_path):
-    def run_both(out, fault=None):
+    def start_both(out, fault=None):
         address = faults.free_address()
         both = [Child(one_of_two, job, out, address, n, n == victim and fault) for n in (0, 1)]
-        return [child.wait() for child in both]
+        return both
 
     out = tmp_path / "out"
-    ended = run_both(out, fault)
-    status, log = ended[1 - victim]
+    both = start_both(out, fault)
+    assert both[victim].wait()[0] != 0
+    since = time.monotonic()
+    status, log = both[1 - victim].wait()
+    print(f"the other ended {time.monotonic() - since:.0f} s later, with status {status}")
     assert status in (1, -signal.SIGABRT), log
     cause = f"process {victim} stopped: its disk" if fault == "error" else "another task died"
     assert cause in log
@@ -230,6 +238,6 @@ def test_one_of_two_processes_stops(job, victim, fault, uninterrupted, tmp_path)
     elif LONG:
         # Two processes add in another order than one, so the comparison is with two.
         for folder in (out, tmp_path / "whole"):
-            assert [status for status, _ in run_both(folder)] == [0, 0]
+            assert [child.wait()[0] for child in start_both(folder)] == [0, 0]
         assert saved_work(out) > before
         assert outcome(out) == outcome(tmp_path / "whole")

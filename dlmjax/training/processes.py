@@ -58,6 +58,7 @@ def _with_first_axis(leaves: list[jax.Array], specs: tuple[PartitionSpec, ...]) 
     return jax.lax.with_sharding_constraint([x[None] for x in leaves], longer)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+# Shared autotuning would wait for process 0, which alone may find this in its compilation cache.
+@functools.partial(jax.jit, static_argnums=1, compiler_options={"xla_gpu_shard_autotuning": False})
 def _sum_first_axis(leaves: list[jax.Array], specs: tuple[PartitionSpec, ...]) -> list[jax.Array]:
     return jax.lax.with_sharding_constraint([jnp.sum(x, axis=0) for x in leaves], list(specs))
