@@ -133,7 +133,7 @@ def test_dopsd_matches_brute_force(model):
     trainer = make_trainer(model, objective="dopsd", fairness="js")
     context = trainer.context(trainer.network)
     rows = dopsd.rollout_rows(EXAMPLES, context)
-    targets = dopsd.teacher_targets(rows, collate(rows, 4, (2, 3), model.mesh), context)
+    targets = dopsd.teacher_targets(rows, collate(rows, 4, (2, 3)), context)
     divergences = []
     for row, target in zip(rows, np.asarray(targets), strict=True):
         slow = slow_target(model, row)
@@ -150,7 +150,7 @@ def test_the_teacher_on_a_window_that_it_answers_in_parts(tiny_model):
     response, commit_step = random.integers(400, size=60), random.permutation(60)
     row = dopsd.student_row(Example(np.arange(4)), response, commit_step, context)
     assert len(row.positions) > 32
-    targets = dopsd.teacher_targets([row], collate([row], 1, (1, 2), model.mesh), context)
+    targets = dopsd.teacher_targets([row], collate([row], 1, (1, 2)), context)
     probs = [
         softmax(
             model.logits([0, 1, 2, 3, *np.where(commit_step > t, model.config.mask_id, response)]),

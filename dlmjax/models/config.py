@@ -9,6 +9,7 @@ from dlmjax.models.families import FAMILIES, Family
 
 NO_MASK_ID = -1
 
+_OPTIONAL = ("kv_heads", "head_size", "tied", "rope_theta")
 _SUPPORTED_EVERYWHERE = {
     "rope_scaling": (None,),
     "rope_type": ("default",),
@@ -51,6 +52,11 @@ class Config:
     def weights(self) -> int:
         return self.depth * self.layer_weights + (2 - self.tied) * self.vocab_size * self.width
 
+    @property
+    def token_flops(self) -> int:
+        """The arithmetic in the layers' matrices for one token of a forward pass."""
+        return 2 * self.depth * self.layer_weights
+
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)
 
@@ -71,13 +77,16 @@ def read_config(raw: Mapping[str, Any]) -> Config:
     if "sliding_attention" in (raw.get("layer_types") or ()):
         raise DlmjaxError("unsupported option in config.json: layer_types has sliding_attention")
 
-    fields = {
-        ours: raw[key] for ours, key in family.config_keys.items() if raw.get(key) is not None
-    }
+    fields: dict[str, Any] = {"rope_theta": 10000.0}
     for ours, key in family.config_keys.items():
-        optional = ours in ("kv_heads", "head_size", "tied")
-        if not isinstance(fields.get(ours, 0 if optional else None), int | float):
-            raise DlmjaxError(f"config.json needs a number for {key}")
+        if (value := raw.get(key)) is None and ours in _OPTIONAL:
+            continue
+        kind = int | float if ours in ("norm_eps", "rope_theta") else int
+        if not isinstance(value, kind) or (value <= 0 and ours not in ("tied", "mask_id")):
+            raise DlmjaxError(f"config.json has no usable {key}: {value!r}")
+        fields[ours] = value
     fields.setdefault("kv_heads", fields["heads"])
     fields.setdefault("head_size", fields["width"] // fields["heads"])
+    if not family.causal and not 0 <= fields["mask_id"] < fields["vocab_size"]:
+        raise DlmjaxError("config.json has a mask_token_id outside its vocabulary")
     return Config(family_name=family.name, **fields)

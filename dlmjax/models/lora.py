@@ -1,6 +1,6 @@
 """Low-rank adapters beside a transformer's projections.
 
-They are never merged: in bfloat16 weights, most of a small update would be rounded away.
+They are never merged into bfloat16 weights, where most of a small update would be rounded away.
 """
 
 import zlib
@@ -23,6 +23,9 @@ from dlmjax.models.weights import Shape, parameter_shapes
 
 Tensors = Mapping[str, Any]
 """Arrays by parameter name, such as `layers.3.gate.lora.a`."""
+
+# Beside narrow matrices an adapter costs a tenth of the time, and a copy of them at most 1 GiB.
+_MOST_WEIGHTS_MERGED = 2**28
 
 
 class Lora(nnx.Module):
@@ -76,3 +79,22 @@ def with_lora(base: Transformer, tensors: Tensors, scale: float, mesh: Mesh) -> 
         linear = getattr(network.layers[int(number)], projection)
         linear.lora = Lora(placed[f"{module}.a"], placed[f"{module}.b"], factor)
     return network
+
+
+def merged_if_small(network: Transformer) -> Transformer:
+    """For many forward passes: a small float32 model with its adapter added to its matrices."""
+    is_wide = network.embedding.weight.dtype == jnp.float32
+    if not is_wide or network.config.weights > _MOST_WEIGHTS_MERGED:
+        return network
+    merged = jax.tree.map(lambda leaf: leaf, network)
+    for linear in (getattr(layer, name) for layer in merged.layers for name in PROJECTIONS):
+        if linear.lora is not None:
+            weight = linear.weight[...]
+            total = jax.device_put(_add_update(weight, linear.lora), weight.sharding)
+            linear.weight, linear.lora = nnx.Param(total), None
+    return merged
+
+
+@jax.jit
+def _add_update(weight: Float[Array, "outputs inputs"], lora: Lora) -> Array:
+    return weight + project(lora.b[...] * lora.scale[...], lora.a[...].T)

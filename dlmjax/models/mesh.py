@@ -27,10 +27,6 @@ def make_mesh(devices: Sequence[Any], fsdp: int = 1, tensor: int = 1) -> Mesh:
     return Mesh(np.reshape(devices, (-1, fsdp, tensor)), ("data", "fsdp", "tensor"))
 
 
-def on_cpu(mesh: Mesh) -> bool:
-    return mesh.devices.flat[0].platform == "cpu"
-
-
 def row_shards(mesh: Mesh) -> int:
     """A batch's size must be a multiple of this."""
     return math.prod(mesh.shape[axis] for axis in ROWS)

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Int
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.devices import compute_capability
+from dlmjax.models.lora import merged_if_small
 from dlmjax.models.mesh import row_shards
 from dlmjax.models.predict import round_up
 from dlmjax.models.transformer import Transformer
@@ -106,13 +107,17 @@ class Engine:
                 self._most_rows[program] = pool.size
 
     def _pool(self, program: Program, lengths: list[int]) -> Pool:
-        network = self._fp8_network if program.fp8 else self.network
+        network = self._fp8_network if program.fp8 else self._exact_network
         if self.batch_size:
             size = round_up(self.batch_size, row_shards(self.mesh))
         else:
             dtype = network.embedding.weight.dtype
             size = sizing.batch_rows(program, self.config, dtype, self.mesh, lengths)
         return Pool(network, self.mesh, program, min(size, self._most_rows.get(program, size)))
+
+    @functools.cached_property
+    def _exact_network(self) -> Transformer:
+        return merged_if_small(self.network)
 
     @functools.cached_property
     def _fp8_network(self) -> Transformer:

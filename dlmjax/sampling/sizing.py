@@ -6,19 +6,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dlmjax.models import devices
+from dlmjax.models.appetite import FINEST_WIDTH, appetite
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import on_cpu, row_shards
+from dlmjax.models.mesh import row_shards
 from dlmjax.models.predict import coarse_size, round_up
 from dlmjax.sampling.rows import Program
 
-_WIDTH_MULTIPLE = 8
 _MEMORY_SHARE = 0.8
-_GPU_ROWS, _CPU_ROWS = 512, 32
 _MOST_STEPS = 4
-
-# Per device. A GPU needs tall matrices; a CPU is fastest while the activations stay in its cache.
-_GPU_TOKENS, _GPU_SHORT_TOKENS, _GPU_CHUNK_FLOPS = 16384, 4096, 2e13
-_CPU_TOKENS, _CPU_SHORT_TOKENS, _CPU_CHUNK_FLOPS = 1024, 256, 4e9
 
 
 def is_cached(program: Program, config: Config) -> bool:
@@ -40,12 +35,13 @@ def batch_rows(
     program: Program, config: Config, dtype: np.dtype, mesh: Mesh, prompt_lengths: Sequence[int]
 ) -> int:
     """Enough rows to keep the devices busy, as far as free memory and the prompts allow."""
+    takes = appetite(mesh)
     if is_cached(program, config) and program.cache != "prefix":
-        useful = (_CPU_SHORT_TOKENS if on_cpu(mesh) else _GPU_SHORT_TOKENS) // program.block_length
+        useful = takes.least_tokens // program.block_length
     else:
         typical = int(np.median(prompt_lengths)) + program.window
-        useful = (_CPU_TOKENS if on_cpu(mesh) else _GPU_TOKENS) // typical
-    longest = round_up(max(prompt_lengths), _WIDTH_MULTIPLE) + program.window
+        useful = takes.batch_tokens // typical
+    longest = round_up(max(prompt_lengths), FINEST_WIDTH) + program.window
     room = _MEMORY_SHARE * min(map(devices.free_memory, mesh.local_devices))
     fitting = int(room // row_bytes(program, config, dtype, longest))
     # Some GPU kernels index with 32 bits, so no array may have 2**31 entries.
@@ -53,8 +49,7 @@ def batch_rows(
     fitting = min(fitting, (2**31 - 1) // largest)
 
     shards = row_shards(mesh)
-    most = _CPU_ROWS if on_cpu(mesh) else _GPU_ROWS
-    wanted = min(useful // (1 + program.guided), most, -(-len(prompt_lengths) // shards))
+    wanted = min(useful // (1 + program.guided), takes.most_rows, -(-len(prompt_lengths) // shards))
     # Coarse sizes, so that a little more or less free memory does not mean a new shape.
     sizes = {coarse_size(count) for count in range(1, max(wanted, 1) + 1)}
     return shards * max((size for size in sizes if size <= fitting), default=1)
@@ -69,16 +64,14 @@ def prompt_widths(lengths: Sequence[int], rows: int) -> np.ndarray:
     ranks = np.arange(len(lengths))
     leaders = np.minimum(ranks // rows, max(len(lengths) // rows - 1, 0)) * rows
     widths = np.empty(len(lengths), int)
-    widths[longest_first] = [round_up(lengths[i], _WIDTH_MULTIPLE) for i in longest_first[leaders]]
+    widths[longest_first] = [round_up(lengths[i], FINEST_WIDTH) for i in longest_first[leaders]]
     return widths
 
 
 def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:
     """Just enough steps to hide the host's work: a row that ends mid-chunk idles its slot."""
-    flops = 2 * config.depth * config.layer_weights * tokens / mesh.size
-    return int(
-        np.clip((_CPU_CHUNK_FLOPS if on_cpu(mesh) else _GPU_CHUNK_FLOPS) // flops, 1, _MOST_STEPS)
-    )
+    flops = config.token_flops * tokens / mesh.size
+    return int(np.clip(appetite(mesh).dispatch_flops // flops, 1, _MOST_STEPS))
 
 
 def short_span(program: Program, first_block: int) -> int:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from dlmjax.models.mesh import on_cpu
+from dlmjax.models.appetite import COARSEST_WIDTH
 from dlmjax.models.predict import pad_rows, round_up
 
 NO_TOKEN = -1
@@ -58,9 +57,9 @@ def power_of_two_below(count: int) -> int:
     return 1 << max(count.bit_length() - 1, 0)
 
 
-def padded_width(length: int, mesh: Mesh) -> int:
-    """On a GPU a new shape costs more than some padding. cuDNN needs an even width."""
-    return round_up(length, max(32 if on_cpu(mesh) else 64, power_of_two_below(length // 8)))
+def padded_width(length: int, multiple: int) -> int:
+    """Long rows are padded further, by a few percent, so that the shapes stay few."""
+    return round_up(length, max(multiple, power_of_two_below(length // 32)))
 
 
 def group_shape(examples: Sequence[Example]) -> tuple[int, int]:
@@ -68,9 +67,11 @@ def group_shape(examples: Sequence[Example]) -> tuple[int, int]:
     return max(1, *(len(example.groups) for example in examples)), max(sizes, default=2)
 
 
-def collate(rows: Sequence[Row], count: int, groups: tuple[int, int], mesh: Mesh) -> Batch:
+def collate(
+    rows: Sequence[Row], count: int, groups: tuple[int, int], multiple: int = COARSEST_WIDTH
+) -> Batch:
     """Pad to `count` rows, and to the `groups` shape. Padding has a weight of 0."""
-    width = padded_width(max(len(row.tokens) for row in rows), mesh)
+    width = padded_width(max(len(row.tokens) for row in rows), multiple)
     slots = max(_FEWEST_SLOTS, power_of_two_above(max(len(row.positions) for row in rows)))
     batch = Batch(
         tokens=pad_rows([row.tokens for row in rows], count, width),

@@ -4,6 +4,7 @@ State t is the canvas after step t, so a position is masked there if its `commit
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,11 +14,20 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from dlmjax.models.mesh import ROWS, on_cpu, row_sharding, row_shards, split_by_row
+from dlmjax.models.appetite import appetite, width_multiple
+from dlmjax.models.mesh import ROWS, row_sharding, row_shards, split_by_row
 from dlmjax.models.predict import pad_rows, round_up
 from dlmjax.models.transformer import Hidden, Vocabulary
 from dlmjax.sampling.engine import Engine
-from dlmjax.training.batch import Batch, Example, Ids, Row, power_of_two_below
+from dlmjax.training.batch import (
+    Batch,
+    Example,
+    Ids,
+    Row,
+    padded_width,
+    power_of_two_above,
+    power_of_two_below,
+)
 from dlmjax.training.objectives import Context, LogProbs, Objective, Scalar, hide
 
 Targets = Float[Array, "rows slots vocab"]
@@ -31,9 +41,8 @@ ROLLOUT = {
 }
 FAMILY_ROLLOUT = {"dream": {"order_temperature": 0.5}}
 
-# Per device, as in a sweep.
-_CPU_TEACHER_TOKENS, _GPU_TEACHER_TOKENS = 1024, 16384
-_GPU_ROLLOUT_ROWS = 16
+# Per device: a row's distributions over the whole window take up to a gigabyte.
+_MOST_ROLLOUTS = 16
 
 
 class Teaching(NamedTuple):
@@ -49,16 +58,22 @@ class Teaching(NamedTuple):
 
 def rollout_rows(examples: Sequence[Example], context: Context) -> list[Row]:
     assert context.sampler is not None
-    # Two batches: the short prompts are not padded to the long, and the device is never idle.
-    rows = _GPU_ROLLOUT_ROWS * row_shards(context.mesh)
-    halved = not on_cpu(context.mesh) and len(examples) >= 2 * rows
-    engine = Engine(context.student, context.mesh, rows if halved else None)
+    engine = Engine(context.student, context.mesh, _rollout_batch(examples, context))
     prompts, names = zip(*((each.prompt, str(each.number)) for each in examples), strict=True)
     rollouts = engine.run(prompts, [context.sampler], names, context.seed)
     return [
         student_row(examples[rollout.prompt], rollout.tokens, rollout.commit_step, context)
         for rollout in sorted(rollouts, key=lambda rollout: rollout.prompt)
     ]
+
+
+def _rollout_batch(examples: Sequence[Example], context: Context) -> int:
+    """The fewest rows that keep the devices busy, so that short prompts are not padded to long."""
+    takes, shards = appetite(context.mesh), row_shards(context.mesh)
+    tokens = max(takes.least_tokens, takes.dispatch_flops / context.student.config.token_flops)
+    canvas = np.median([len(each.prompt) for each in examples]) + context.window
+    rows = min(math.ceil(tokens / canvas), math.ceil(len(examples) / shards), _MOST_ROLLOUTS)
+    return shards * power_of_two_above(rows)
 
 
 def student_row(example: Example, response: Ids, commit_step: Ids, context: Context) -> Row:
@@ -123,15 +138,18 @@ def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targ
         for index, row in enumerate(rows)
         for state, shares in zip(row.extra.states, row.extra.shares, strict=True)
     ]
-    questions.sort(key=lambda question: question.start - question.stop)
-    width, slots = round_up(int(batch.lengths.max()), 16), batch.positions.shape[1]
-    tokens = _CPU_TEACHER_TOKENS if on_cpu(mesh) else _GPU_TEACHER_TOKENS
-    size = power_of_two_below(tokens // width) * row_shards(mesh)
+    # A batch then holds canvases of like length, asked about a like number of positions.
+    questions.sort(key=lambda each: (-batch.lengths[each.row], each.start - each.stop))
+    states = context.run_length * (context.teacher_states or context.window)
+    multiple, slots = width_multiple(teacher.config, mesh, states), batch.positions.shape[1]
 
     targets = _no_targets((*batch.positions.shape, teacher.config.vocab_size))
-    for first in range(0, len(questions), size):
-        asked = questions[first : first + size]
-        span = min(round_up(int(asked[0].stop - asked[0].start), max(slots // 4, 32)), slots)
+    while questions:
+        width = padded_width(int(batch.lengths[questions[0].row]), multiple)
+        size = power_of_two_below(appetite(mesh).batch_tokens // width) * row_shards(mesh)
+        asked, questions = questions[:size], questions[size:]
+        widest = int(max(each.stop - each.start for each in asked))
+        span = min(round_up(widest, max(slots // 4, 32)), slots)
         canvases = [_canvas(rows[each.row], each.state, teacher.config.mask_id) for each in asked]
         corners, shares = np.zeros((size, 2), np.int32), np.zeros((size, span), np.float32)
         for index, question in enumerate(asked):

@@ -3,8 +3,9 @@
 import numpy as np
 from jax.sharding import Mesh
 
+from dlmjax.models.appetite import appetite
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import on_cpu, row_shards
+from dlmjax.models.mesh import row_shards
 from dlmjax.models.transformer import Remat
 from dlmjax.training.batch import power_of_two_above, power_of_two_below
 from dlmjax.training.loss import MOST_LOGITS
@@ -12,8 +13,6 @@ from dlmjax.training.loss import MOST_LOGITS
 BYTES_PER_TRAINED_WEIGHT = 22
 """Weights, gradients and Adam's two moments in float32, and the copies that a step makes."""
 
-# Per device. Small enough that rows of like length share a micro-batch, and few are padded far.
-_CPU_TOKENS, _GPU_TOKENS = 1024, 4096
 # A target has a probability for each token at each position. This also keeps it within 32 bits.
 _MOST_TARGETS = 2**30
 
@@ -21,7 +20,7 @@ _MOST_TARGETS = 2**30
 def micro_batch_rows(rows: int, width: int, targets_per_row: int, mesh: Mesh) -> int:
     """How many of a step's `rows` to run at once."""
     shards = row_shards(mesh)
-    useful = (_CPU_TOKENS if on_cpu(mesh) else _GPU_TOKENS) // width
+    useful = appetite(mesh).gradient_tokens // width
     most = min(useful, _MOST_TARGETS // (targets_per_row * shards))
     return shards * min(power_of_two_below(most), power_of_two_above(-(-rows // shards)))
 

@@ -30,6 +30,8 @@ class Context:
     window: int
     filler_id: int
     """The end token that fills the window after a response."""
+    run_length: int = 1
+    """The examples that this process takes in the whole run."""
     sampler: Sampler | None = None
     """This step's settings for rollouts."""
     teacher_states: int | None = None

@@ -1,7 +1,8 @@
 """Optimiser steps on a bare transformer and token ids: no tokenizer, no files."""
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.models import devices
+from dlmjax.models.appetite import width_multiple
 from dlmjax.models.lora import initial_lora, lora_shapes, with_lora
 from dlmjax.models.mesh import row_sharding, row_shards
 from dlmjax.models.predict import round_up
@@ -72,8 +74,8 @@ class Trainer:
             self.optimizer_state = optimizer.first_state(self.weights)
         self._frozen = leaves
         self._room = int(_MEMORY_SHARE * min(map(devices.free_memory, mesh.local_devices)))
-        asked = recipe.micro_batch_size
-        self._micro_rows = round_up(asked, row_shards(mesh)) if asked else 0
+        self._run_length = math.ceil(self.steps * recipe.batch_size / jax.process_count())
+        self._most_rows = self._rows_tried = sys.maxsize
 
     def step(self, examples: Sequence[Example]) -> dict[str, float]:
         """One optimiser step on a whole batch. Every process gives the same batch."""
@@ -148,19 +150,21 @@ class Trainer:
             seed=self.recipe.seed,
             window=self.window,
             filler_id=self.filler_id,
+            run_length=self._run_length,
             sampler=self._cells[random.integers(len(self._cells))] if self._cells else None,
             teacher_states=self.recipe.teacher_states,
         )
 
     def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
         """Copies on the host, which later steps leave alone and any mesh can `restore`."""
-        state = {_dotted(path): x for path, x in jax.tree.leaves_with_path(self.optimizer_state)}
+        leaves = jax.tree.leaves_with_path(self.optimizer_state)
+        state = {_stored_name(path): x for path, x in leaves}
         return jax.tree.map(np.array, jax.device_get({"weights": self.weights, "optimizer": state}))
 
     def restore(self, step: int, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         def placed(current: Any, saved: Mapping[str, Any]) -> Any:
             return jax.tree.map_with_path(
-                lambda path, x: jax.device_put(saved[_dotted(path)], x.sharding), current
+                lambda path, x: jax.device_put(saved[_stored_name(path)], x.sharding), current
             )
 
         self.weights = placed(self.weights, weights)
@@ -169,17 +173,9 @@ class Trainer:
 
     def _accumulate(self, weights: Weights, rows: Sequence[Row], context: Context) -> Sums:
         sums = optimizer.no_sums(self.weights, np.float32(sum(row.size for row in rows)))
-        # By length, so that a micro-batch's rows need little padding.
-        scored = sorted((row for row in rows if len(row.positions)), key=lambda r: -len(r.tokens))
-        if scored and not self._micro_rows:
-            width = padded_width(len(scored[len(scored) // 2].tokens), self.mesh)
-            targets = self.window * self.config.vocab_size if self._cells else 1
-            self._micro_rows = memory.micro_batch_rows(len(rows), width, targets, self.mesh)
         differentiate = jax.grad(self._loss, has_aux=True)
         earlier = sums.parts
-        for first in range(0, len(scored), self._micro_rows or 1):
-            some = scored[first : first + self._micro_rows]
-            batch = collate(some, self._micro_rows, self._groups, self.mesh)
+        for some, batch in self._micro_batches(rows):
             targets = self._objective.targets(some, batch, context)
             inputs = jax.device_put((batch, targets), row_sharding(self.mesh))
             gradient, parts = differentiate(weights, *inputs)
@@ -187,6 +183,22 @@ class Trainer:
             earlier.block_until_ready()
             sums, earlier = optimizer.add(sums, gradient, parts), parts
         return sums
+
+    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[list[Row], Batch]]:
+        """Rows of like length. The sizes follow from this step alone, so a resumed run agrees."""
+        left = sorted((row for row in rows if len(row.positions)), key=lambda r: -len(r.tokens))
+        # A step runs forwards and backwards.
+        multiple = width_multiple(self.config, self.mesh, 2 * self._run_length)
+        targets = self.window * self.config.vocab_size if self._cells else 1
+        while left:
+            if asked := self.recipe.micro_batch_size:
+                count = round_up(asked, row_shards(self.mesh))
+            else:
+                width = padded_width(len(left[0].tokens), multiple)
+                count = memory.micro_batch_rows(len(rows), width, targets, self.mesh)
+            count = self._rows_tried = min(count, self._most_rows)
+            some, left = left[:count], left[count:]
+            yield some, collate(some, count, self._groups, multiple)
 
     def _loss(self, weights: Weights, batch: Batch, targets: Any) -> tuple[Array, Array]:
         loss, fairness = self._objective.loss, self.recipe.the_fairness
@@ -203,12 +215,12 @@ class Trainer:
         if not devices.is_out_of_memory(error):
             raise error
         shards = row_shards(self.mesh)
-        if self._micro_rows <= shards and not self._room:
+        if self._rows_tried <= shards and not self._room:
             raise DlmjaxError("out of memory with one row per device: raise --fsdp") from error
-        if self._micro_rows <= shards:
+        if self._rows_tried <= shards:
             self._room = 0
-        self._micro_rows = max(self._micro_rows // shards // 2, 1) * shards
-        notice(f"Out of memory; continuing with micro-batches of {self._micro_rows}.")
+        self._most_rows = max(self._rows_tried // shards // 2, 1) * shards
+        notice(f"Out of memory; continuing with micro-batches of {self._most_rows}.")
 
     def _computing_weights(self) -> Weights:
         if self.base is not None or self.dtype == np.float32:
@@ -230,3 +242,8 @@ class Trainer:
 
 def _dotted(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
+
+
+def _stored_name(path: Sequence[Any]) -> str:
+    """Such as `mu.layers.3.gate.lora.a`: its place in optax's chain is no part of the format."""
+    return _dotted([key for key in path if not isinstance(key, jax.tree_util.SequenceKey)])
