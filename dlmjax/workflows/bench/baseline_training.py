@@ -1,6 +1,7 @@
 """An SFT step and a dOPSD step in PyTorch with PEFT."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import peft
@@ -59,7 +60,8 @@ class BaselineTrainer:
         _, visible = self.baseline.canvas(prompts, window)
         students, targets = [], []
         with torch.no_grad():
-            states = torch.stack(self.baseline.denoise(prompts, rollout)[1], dim=1)
+            with self._merged():
+                states = torch.stack(self.baseline.denoise(prompts, rollout)[1], dim=1)
             for example, row, row_visible in zip(examples, states, visible, strict=True):
                 # Random weights write no end tokens, so every position is eligible.
                 masked = row[:, -window:] == self.mask_id
@@ -74,6 +76,23 @@ class BaselineTrainer:
         logits = self._response_logits(canvas, visible, window)[canvas[:, -window:] == self.mask_id]
         divergence = torch.nn.functional.kl_div
         return divergence(logits.log_softmax(-1), torch.cat(targets), reduction="none").sum(-1)
+
+    @contextlib.contextmanager
+    def _merged(self) -> Iterator[None]:
+        """Tuned, it rolls out in float32 with the adapter merged, as dlmjax does."""
+        if not (self.baseline.tuned and self.baseline.model.dtype == torch.float32):
+            yield
+            return
+        # PEFT merges in place, and dlmjax shares these weights.
+        frozen = [weight for weight in self.adapted.parameters() if not weight.requires_grad]
+        shared = [weight.data for weight in frozen]
+        for weight in frozen:
+            weight.data = weight.data.clone()
+        self.adapted.merge_adapter()
+        yield
+        self.adapted.unmerge_adapter()
+        for weight, data in zip(frozen, shared, strict=True):
+            weight.data = data
 
     def _teach(self, states: Tensor, visible: Tensor, masked: Tensor) -> Tensor:
         """Each position's mean distribution over the states that mask it, or else the last's."""

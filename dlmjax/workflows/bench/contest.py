@@ -1,7 +1,6 @@
 """Timing the engine and the baselines on the same trials."""
 
 import functools
-import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -63,12 +62,7 @@ def time_engine(subject: Subject, trial: Trial) -> Timing:
     quick = [cell.replace(tokens_per_step=max(cell.block_length // 2, 1)) for cell in trial.cells]
     with measure.compile_times() as compiling:
         run_engine(subject, Trial(trial.prompts, list(dict.fromkeys(quick))))
-        while True:
-            compiled, start = len(compiling), time.perf_counter()
-            usage, responses = run_engine(subject, trial)
-            taken = time.perf_counter() - start
-            if len(compiling) == compiled:
-                break
+        taken, (usage, responses) = measure.without_compiling(lambda: run_engine(subject, trial))
     flops = 0
     for response in responses:
         cell = trial.cells[response.cell]

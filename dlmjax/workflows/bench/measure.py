@@ -5,13 +5,15 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from dlmjax.models.config import Config
 from dlmjax.models.linear import project
+
+T = TypeVar("T")
 
 
 class Figure(NamedTuple):
@@ -77,6 +79,17 @@ def compile_times() -> Iterator[list[float]]:
         yield times
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
+
+
+def without_compiling(work: Callable[[], T]) -> tuple[float, T]:
+    """The seconds and the result of the first run of `work` in which nothing is compiled."""
+    while True:
+        with compile_times() as compiling:
+            start = time.perf_counter()
+            result = work()
+            taken = time.perf_counter() - start
+        if not compiling:
+            return taken, result
 
 
 def reset_peak_memory() -> None:

@@ -2,9 +2,11 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from dlmjax.errors import DlmjaxError
@@ -16,6 +18,8 @@ from dlmjax.workflows.bench.measure import Figure
 from dlmjax.workflows.bench.subjects import Subject
 
 _ANSWER_TOKENS = 5
+_SFT_RUNS = 3
+_SHORT_WINDOW = 32
 _UNIT = "ms per example"
 
 
@@ -26,7 +30,7 @@ def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
     rival_ms, losses = {}, []
     for name, rival in _rivals(subject, recipe) if with_torch else ():
         losses.append(rival.step(examples))
-        rival_ms[name] = _ms_each(functools.partial(rival.step, examples), examples)
+        rival_ms[name] = _ms_each(functools.partial(rival.step, examples), examples, _SFT_RUNS)
         yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
     yield measure.PYTORCH_DONE
 
@@ -35,35 +39,43 @@ def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
     tolerance = 1e-4 if subject.dtype == np.float32 else 0.02
     if not all(math.isclose(loss, other, rel_tol=tolerance) for other in losses):
         raise DlmjaxError(f"the first loss is {loss} in dlmjax and {losses} in PyTorch")
-    ms = _ms_each(lambda: (trainer.step(examples), trainer.weights), examples)
+    ms = _ms_each(lambda: (trainer.step(examples), trainer.weights), examples, _SFT_RUNS)
     yield from _against("SFT", ms, rival_ms)
 
 
 def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterator[Figure]:
     """The cost grows faster than the window, so by default that is much less than 256."""
-    short_window, count = (32, 4) if measure.on_cpu() else (64, 8)
-    window = window or short_window
-    examples = [Example(ids) for ids in subject.prompts[:count]]
+    window = window or _SHORT_WINDOW
     yield Figure("window", window, "tokens")
     exact, sampled = (
         load_recipe(name, subject.config.family, steps=1000, window=window)
         for name in ("dopsd", "dopsd-sampled")
     )
+    examples = [Example(ids) for ids in subject.prompts[: exact.batch_size]]
+    yield Figure("batch", len(examples), "examples")
     [rollout], rival_ms = exact.rollout_cells(subject.config, window), {}
     for name, rival in _rivals(subject, exact) if with_torch else ():
         # `torch.compile` has to meet every batch size of the timed step.
         compiles = rival.baseline.tuned and not measure.on_cpu()
-        rival.step(examples, rollout if compiles else rollout.replace(window=4, block_length=4))
+        rival.step(examples, rollout if compiles else rollout.replace(window=2, block_length=2))
         rival_ms[name] = _ms_each(functools.partial(rival.step, examples, rollout), examples)
         yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
     yield measure.PYTORCH_DONE
 
     for name, recipe in [("exact", exact), ("sampled", sampled)]:
-        # The second trainer repeats the first one's step, and so finds every shape compiled.
-        for _ in range(2):
-            trainer = Trainer(subject.network, subject.mesh, recipe)
-            ms = _ms_each(functools.partial(trainer.step, examples), examples)
-        yield from _against(name, ms, rival_ms)
+        # The pace is not compiled in, so a quick rollout meets nearly every shape.
+        quick = recipe.replace(rollout={"tokens_per_step": math.gcd(window, window // 4)})
+        _first_step(subject, quick, examples)
+        taken, _ = measure.without_compiling(
+            functools.partial(_first_step, subject, recipe, examples)
+        )
+        yield from _against(name, 1e3 * taken / len(examples), rival_ms)
+
+
+def _first_step(subject: Subject, recipe: Recipe, examples: list[Example]) -> None:
+    trainer = Trainer(subject.network, subject.mesh, recipe)
+    trainer.step(examples)
+    jax.block_until_ready(trainer.weights)
 
 
 def _rivals(subject: Subject, recipe: Recipe) -> Iterator[tuple[str, Any]]:
@@ -76,8 +88,8 @@ def _rivals(subject: Subject, recipe: Recipe) -> Iterator[tuple[str, Any]]:
     release_memory()
 
 
-def _ms_each(step: Callable[[], Any], examples: list[Example]) -> float:
-    return 1e3 * measure.seconds(step) / len(examples)
+def _ms_each(step: Callable[[], Any], examples: list[Example], runs: int = 1) -> float:
+    return 1e3 * statistics.median(measure.seconds(step) for _ in range(runs)) / len(examples)
 
 
 def _against(name: str, ms: float, rival_ms: dict[str, float]) -> Iterator[Figure]:
