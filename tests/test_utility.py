@@ -134,7 +134,7 @@ def test_the_hub_and_local_files_ask_the_same(data, monkeypatch):
 
 
 def test_a_letter_is_one_token_unless_white_space_is_masked(model):
-    context = RequestEncoder(model).render([{"role": "user", "content": "Say <|endoftext|>"}])
+    context = model.tokenizer.render([{"role": "user", "content": "Say <|endoftext|>"}])
     request = Instance("loglikelihood", {}, (context, "A"), 0)
     [letter], [spaced] = (RequestEncoder(model, masks).pairs(request) for masks in (False, True))
     assert letter.context.tolist() == model.tokenizer.encode_turns(["Say <|endoftext|>"])[0]

@@ -1,13 +1,9 @@
 import itertools
-import json
-import shutil
 
 import numpy as np
 import pytest
-from conftest import FIXTURES
 from scipy.special import log_softmax
 
-import dlmjax
 from dlmjax.evaluation.utility.likelihood import Pair, likelihoods, weighted_masks
 
 CONTEXT = np.arange(20, 31, dtype=np.int32)
@@ -74,12 +70,7 @@ def test_a_likelihood_does_not_depend_on_its_neighbours(model):
     assert among.log_probability == pytest.approx(alone.log_probability, abs=1e-4)
 
 
-def test_a_causal_likelihood_is_exact(tmp_path):
-    folder = shutil.copytree(FIXTURES / "dream-tiny", tmp_path / "qwen2")
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "qwen2"}
-    (folder / "config.json").unlink()
-    (folder / "config.json").write_text(json.dumps(config))
-    causal_model = dlmjax.load(folder)
+def test_a_causal_likelihood_is_exact(causal_model):
     pairs = [pair(40), pair(41), pair(43, 44, 45)]
     for each, found in zip(pairs, scored(causal_model, pairs), strict=True):
         ids = np.append(*each)

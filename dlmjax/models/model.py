@@ -15,6 +15,7 @@ from dlmjax.models import devices
 from dlmjax.models.adapter import Adapter
 from dlmjax.models.adapter_folder import AdapterSource, load_adapter
 from dlmjax.models.checkpoint import Checkpoint
+from dlmjax.models.families import LLADA
 from dlmjax.models.lora import with_lora
 from dlmjax.models.predict import Ids, predict
 from dlmjax.models.tokenizer import Tokenizer
@@ -23,7 +24,14 @@ from dlmjax.models.weights import build_transformer
 from dlmjax.recipes import bundled_recipes, read_recipe
 from dlmjax.terminal import notice
 
-_PRESET_KEYS = ("hub_id", "revision", "folder", "toy", "sampler", "grid")
+_PRESET_KEYS = {
+    **dict.fromkeys(["hub_id", "revision", "folder"], str),
+    "toy": bool,
+    "grid": dict,
+    "sampler": {name: type(default) for name, default in LLADA.sampler.items()},
+}
+# Padded, they stay within the 32-bit indices of a GPU's kernels.
+_MOST_LOGITS = 2**30
 
 
 class Model:
@@ -39,6 +47,8 @@ class Model:
         self.name = str(source)
         self.checkpoint, self.preset = _find(source)
         config = self.checkpoint.config
+        # Before any weights are fetched, and before a run records the CPU's dtype.
+        devices.refuse_idle_gpu(config)
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self.dtype = devices.choose_dtype(config, dtype)
         self.mesh = mesh or devices.choose_mesh(config, self.dtype)
@@ -59,11 +69,15 @@ class Model:
         name = repr(self.name) + (f" + {self.adapter.name!r}" if self.adapter else "")
         return f"Model({name}, {self.config.weights / 1e6:,.1f}M weights, {self.dtype.name})"
 
+    @property
+    def label(self) -> str:
+        """Its name for results, without the folders of this machine."""
+        return Path(self.name).resolve().name
+
     @functools.cached_property
     def network(self) -> Transformer:
         """The transformer, with the adapter if there is one."""
         if not self._loaded_base:
-            devices.refuse_idle_gpu(self.config)
             devices.prepare_runtime()
             read = self.checkpoint.read
             self._loaded_base.append(
@@ -84,8 +98,11 @@ class Model:
     def logits(self, ids: Ids) -> Float[np.ndarray, "len(ids) vocab"]:
         """Row i predicts position i, whatever the family."""
         tokens = self.check_ids(ids)
+        if len(tokens) > (most := _MOST_LOGITS // self.config.vocab_size):
+            raise DlmjaxError(f"logits takes at most {most:,} tokens, not {len(tokens):,}")
         logits = predict(self.network, self.mesh, [tokens], [np.arange(len(tokens))])
-        return np.array(np.asarray(logits)[0, : len(tokens)])
+        # Each further device has a row of padding, which need not come to the host.
+        return np.array(np.asarray(logits[0])[: len(tokens)])
 
     def check_ids(self, ids: Ids, window: int = 0, what: str = "the prompt") -> np.ndarray:
         """`ids` as an array, if the model can take them with `window` more tokens after."""
@@ -136,7 +153,7 @@ def _find(source: str | Path) -> tuple[Checkpoint, dict[str, Any]]:
         preset = read_recipe("models", path, _PRESET_KEYS)
         if ("folder" in preset) == ("hub_id" in preset):
             raise DlmjaxError(f"{path} needs either `hub_id` or `folder`")
-        place = preset.get("hub_id") or path.parent / preset["folder"]
+        place = preset.get("hub_id") or path.parent / Path(preset["folder"]).expanduser()
         return Checkpoint(place, preset.get("revision")), preset
     if path.is_dir():
         return Checkpoint(path), {}

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from dlmjax.errors import DlmjaxError
 # A Unicode noncharacter, put inside special-token text to carry it through the template unmatched.
 _BREAK = "\ufdd0"
 _CUT = "\ufdd1"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # transformers says this on import, and dlmjax needs only its tokenizers.
 logging.getLogger("transformers").addFilter(lambda log: "PyTorch was not found" not in str(log.msg))
@@ -26,9 +27,12 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._backend = _read_tokenizer(folder)
         added = self._backend.added_tokens_decoder
-        self._special = {token.content: id_ for id_, token in added.items() if token.special}
-        longest_first = sorted(self._special, key=len, reverse=True)
+        self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
         self._special_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.has_template = self._backend.chat_template is not None
+        start, end = self._backend.bos_token_id, self._backend.eos_token_id
+        self.start_id: int | None = end if start is None else start
 
     def __len__(self) -> int:
         return len(self._backend)
@@ -38,27 +42,46 @@ class Tokenizer:
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Nothing is added. The spelling of a special token is just text, unless `special`."""
-        plain = not special
-        return self._backend.encode(text, add_special_tokens=False, split_special_tokens=plain)
+        return self._encode([text], special=special)[0]
 
     def encode_turns(self, turns: Sequence[str]) -> list[list[int]]:
         """Each text as a conversation of one user turn, ready for the response."""
         if not turns:
             return []
-        if self._backend.chat_template is None:
-            return self._backend(list(turns), split_special_tokens=True)["input_ids"]
-        rendered = self._render(turns)
-        encoded = self._backend(rendered, add_special_tokens=False, split_special_tokens=False)
+        if not self.has_template:
+            return self._encode(turns, framed=True)
+        rendered = [self._render_turn(turn) for turn in turns]
         return [
             self._encode_broken(text) if _BREAK in text else ids
-            for text, ids in zip(rendered, encoded["input_ids"], strict=True)
+            for text, ids in zip(rendered, self._encode(rendered, special=True), strict=True)
         ]
 
     def encode_turn_in_parts(self, parts: Sequence[str]) -> list[list[int]]:
         """One turn made of `parts`, cut between them. The template goes with the first and last."""
         turn = _CUT.join(part.replace(_CUT, "") for part in parts)
-        [rendered] = self._render([turn]) if self._backend.chat_template else [self._break(turn)]
+        rendered = self._render_turn(turn) if self.has_template else self._break(turn)
         return [self._encode_broken(part) for part in rendered.split(_CUT)]
+
+    def render(
+        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """A conversation for `encode_rendered`. Without the prompt, its last turn stays open."""
+        try:
+            return self._backend.apply_chat_template(
+                [{**message, "content": self._break(message["content"])} for message in messages],
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+            )
+        except jinja2.TemplateError as error:
+            raise DlmjaxError(f"the model's chat template failed: {error}") from error
+
+    def encode_rendered(self, rendered: str, then: str = "") -> list[int]:
+        """What `render` gave, or a bare prompt if there is no template, and `then` plain text."""
+        if not self.has_template:
+            return self._encode([rendered + then], framed=True)[0]
+        text = rendered + self._break(then)
+        return self._encode_broken(text) if _BREAK in text else self.encode(text, special=True)
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """The text of each token. A character that spans several goes with the last of them."""
@@ -78,26 +101,24 @@ class Tokenizer:
     def _break(self, text: str) -> str:
         return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
 
-    def _render(self, turns: Sequence[str]) -> list[str]:
-        try:
-            return self._backend.apply_chat_template(
-                [[{"role": "user", "content": self._break(turn)}] for turn in turns],
-                add_generation_prompt=True,
-                tokenize=False,
-            )
-        except jinja2.TemplateError as error:
-            raise DlmjaxError(f"the model's chat template failed: {error}") from error
+    def _render_turn(self, turn: str) -> str:
+        return self.render([{"role": "user", "content": turn}])
 
-    def _encode_rendered(self, text: str) -> list[int]:
-        """Text that has been through `_break` and the chat template, if there is one."""
-        if self._backend.chat_template is None:
-            return self.encode_turns([text.replace(_BREAK, "")])[0]
-        return self._encode_broken(text) if _BREAK in text else self.encode(text, special=True)
+    def _encode(
+        self, texts: Sequence[str], *, special: bool = False, framed: bool = False
+    ) -> list[list[int]]:
+        """`framed` adds what the tokenizer puts around a bare text, such as a start token."""
+        if found := next(filter(None, map(_SURROGATE.search, texts)), None):
+            around = found.string[max(found.start() - 20, 0) : found.end()]
+            raise DlmjaxError(f"text is not valid Unicode at {around!a}")
+        options = {"add_special_tokens": framed, "split_special_tokens": not special}
+        # Its warning about long texts would come before our refusal of them.
+        return self._backend(list(texts), verbose=False, **options)["input_ids"]
 
     def _encode_broken(self, rendered: str) -> list[int]:
         ids: list[int] = []
         for part in self._special_text.split(rendered):
-            special = self._special.get(part)
+            special = self.special_ids.get(part)
             ids += self.encode(part.replace(_BREAK, "")) if special is None else [special]
         return ids
 
@@ -106,6 +127,9 @@ def _read_tokenizer(folder: Path) -> Any:
     """Names the class itself: `AutoTokenizer` would offer to run the checkpoint's code."""
     import transformers
 
+    if not (folder / "tokenizer_config.json").exists():
+        # Without it an instruction-tuned model would quietly get prompts with no template.
+        raise DlmjaxError(f"{folder} has no tokenizer_config.json")
     if (folder / "tokenizer.json").exists():
         reader = transformers.PreTrainedTokenizerFast
     elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():

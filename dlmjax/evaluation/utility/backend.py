@@ -60,7 +60,7 @@ class HarnessModel(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.encoder.render(chat_history, add_generation_prompt)
+        return self.model.tokenizer.render(chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Instance]) -> list[Any]:
         return _in_order(self.score(requests, [self.encoder.pairs(each) for each in requests]))

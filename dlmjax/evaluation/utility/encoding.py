@@ -1,9 +1,8 @@
 """The harness's requests, which are text with the chat template applied, as token ids."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import jinja2
 import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -11,35 +10,16 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.utility.likelihood import Pair, Tokens
 from dlmjax.models.model import Model
-from dlmjax.models.tokenizer import Tokenizer
+from dlmjax.sampling.generation import response_text
 from dlmjax.sampling.sampler import MAX_WINDOW
 
 
-class RequestEncoder(Tokenizer):
-    """A model's tokenizer, extended to whole conversations and to split them for scoring."""
-
+class RequestEncoder:
     def __init__(self, model: Model, mask_whitespace: bool = False) -> None:
-        super().__init__(model.checkpoint.folder)
-        self._model = model
+        self._model, self._tokenizer = model, model.tokenizer
         # Scoring the white space changes all of a causal model's choices alike.
         self._scores_whitespace = mask_whitespace or model.config.family.causal
-        self.has_template = self._backend.chat_template is not None
-        self._encode_context = functools.lru_cache(4)(self._encode_rendered)
-
-    def render(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
-    ) -> str:
-        """A conversation as text. Without the generation prompt, its last turn stays open."""
-        safe = [{**message, "content": self._break(message["content"])} for message in messages]
-        try:
-            return self._backend.apply_chat_template(
-                safe,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=not add_generation_prompt,
-            )
-        except jinja2.TemplateError as error:
-            raise DlmjaxError(f"the model's chat template failed: {error}") from error
+        self._encode_context = functools.lru_cache(4)(model.tokenizer.encode_rendered)
 
     def prompt(self, request: Instance, window: int) -> Tokens:
         return self._model.check_ids(self._encode_context(request.args[0]), window, _name(request))
@@ -50,7 +30,8 @@ class RequestEncoder(Tokenizer):
         if request.request_type == "loglikelihood_rolling":
             # A diffusion model also holds the token that a causal one only predicts.
             size = min(config.max_length, MAX_WINDOW) - 1
-            windows = get_rolling_token_windows(self.encode(request.args[0]), self._start, size, 1)
+            ids = self._tokenizer.encode(request.args[0])
+            windows = get_rolling_token_windows(ids, self._start, size, 1)
             splits = list(map(make_disjoint_window, windows))
         else:
             splits = [self._split(*request.args)]
@@ -62,8 +43,8 @@ class RequestEncoder(Tokenizer):
     @property
     def _start(self) -> int:
         """The token that stands for an empty context."""
-        known = [self._backend.bos_token_id, self._backend.eos_token_id]
-        return next(id_ for id_ in [*known, *self._model.config.end_ids] if id_ is not None)
+        start = self._tokenizer.start_id
+        return min(self._model.config.end_ids) if start is None else start
 
     def _split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """The harness moves white space from the context's end into the continuation.
@@ -72,19 +53,19 @@ class RequestEncoder(Tokenizer):
         moved only where it merges with the continuation.
         """
         if not context.strip():
-            return [self._start], self.encode(context + continuation)
-        whole = self._encode_rendered(context + self._break(continuation))
+            return [self._start], self._tokenizer.encode(context + continuation)
+        whole = self._tokenizer.encode_rendered(context, then=continuation)
         prefix = self._encode_context(context)
         if self._scores_whitespace or whole[: len(prefix)] != prefix:
             prefix = self._encode_context(context.rstrip())
-        return prefix, whole[len(prefix) :] or self.encode(continuation)
+        return prefix, whole[len(prefix) :] or self._tokenizer.encode(continuation)
 
     def cut(self, tokens: Tokens, stops: str | Sequence[str]) -> str:
         """A response's text, up to the first of the task's stop strings."""
         stops = [stops] if isinstance(stops, str) else [stop for stop in stops if stop]
-        ends = np.flatnonzero(np.isin(tokens, [self._special.get(stop, -1) for stop in stops]))
-        kept = tokens[: ends[0]] if ends.size else tokens
-        text = self.decode(kept[~np.isin(kept, self._model.config.end_ids)])
+        special_stops = [self._tokenizer.special_ids.get(stop, -1) for stop in stops]
+        ends = np.flatnonzero(np.isin(tokens, special_stops))
+        text = response_text(self._model, tokens[: ends[0]] if ends.size else tokens)
         return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 

@@ -112,7 +112,7 @@ class UtilityJob:
         """Add this job's tasks and cells to those of earlier jobs."""
         adapter = self.model.adapter
         info["notes"] = {
-            "model_name": self.model.name,
+            "model_name": self.model.label,
             "adapter": adapter and {"arm": adapter.arm, "training_seed": adapter.training_seed},
         }
         cells = info["cells"] = [complete_cell(cell) for cell in info.get("cells", [])]

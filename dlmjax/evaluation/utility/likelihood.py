@@ -30,7 +30,7 @@ MASK_SAMPLES = 128
 _CPU_TOKENS, _GPU_TOKENS = 1024, 8192
 # Compiling a shape takes as long as several batches, so rarer widths are padded to the next.
 _BATCHES_PER_SHAPE = 4
-_TARGETS_AT_ONCE = 16
+_LOGITS_AT_ONCE = 2**26
 
 Tokens = Int[np.ndarray, " length"]
 
@@ -226,5 +226,6 @@ def _look_up(
         return jnp.take_along_axis(jax.nn.log_softmax(logits), column[1], -1), logits.argmax(-1)
 
     columns = hidden.swapaxes(0, 1), wanted.swapaxes(0, 1)
-    logs, best = jax.lax.map(at_target, columns, batch_size=_TARGETS_AT_ONCE)
+    at_once = max(_LOGITS_AT_ONCE // (len(hidden) * head.weight.shape[0]), 1)
+    logs, best = jax.lax.map(at_target, columns, batch_size=at_once)
     return logs.swapaxes(0, 1), best.T

@@ -85,9 +85,10 @@ def prepare_utility(
     from dlmjax.evaluation.utility.tasks import load_benchmark
 
     encoder, exams = RequestEncoder(model, mask_whitespace), []
+    render = model.tokenizer.render if model.tokenizer.has_template else None
     for name in names:
         benchmark = load_benchmark(name, folder)
-        questions = benchmark.questions(encoder.render if encoder.has_template else None, limit)
+        questions = benchmark.questions(render, limit)
         window = max(sampler.window for sampler in samplers[name])
         if asked := [question for question in questions if question.generates]:
             prompts = [[encoder.prompt(each, window) for each in q.requests] for q in asked]
