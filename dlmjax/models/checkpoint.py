@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from dlmjax.errors import DlmjaxError
 from dlmjax.files import atomic_write, cache_folder, read_json, write_json
 from dlmjax.models.config import read_config
 from dlmjax.models.weights import parameter_shapes
+from dlmjax.terminal import notice
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -33,6 +35,7 @@ SMALL_FILES = [
     "chat_template.jinja",
 ]
 _FLOAT_TYPES = ("F32", "F16", "BF16")
+_SLOW_TO_HASH = 2**32
 
 
 class Checkpoint:
@@ -58,7 +61,7 @@ class Checkpoint:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the architecture and every weight, wherever and however they are stored."""
+        """A hash of the architecture and every weight, wherever they are and however sharded."""
         shards = sorted(set(self._shard_of.values()))
         stamps = [(str(path.resolve()), path.stat()) for path in shards]
         state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stamps]
@@ -66,6 +69,8 @@ class Checkpoint:
         if note.exists():
             weights = read_json(note)["weights"]
         else:
+            if sum(stat.st_size for _, stat in stamps) > _SLOW_TO_HASH:
+                notice("Reading the weights once for their fingerprint.")
             digest = xxhash.xxh3_128()
             for parameter in sorted(self._shard_of):
                 digest.update(self.read(parameter).view(np.uint8).data)
@@ -79,11 +84,7 @@ class Checkpoint:
     @functools.cached_property
     def _shard_of(self) -> dict[str, Path]:
         """The file that holds each parameter, once all are found and of the right shape."""
-        index = self.folder / INDEX
-        listed = (
-            read_json(index).get("weight_map", {}).values() if index.exists() else [SINGLE_FILE]
-        )
-        names = sorted(set(listed))
+        names = self._shard_names()
         if self.hub_id and not all((self.folder / name).exists() for name in names):
             self._download(names, revision=self.folder.name)
 
@@ -112,6 +113,20 @@ class Checkpoint:
                 raise DlmjaxError(f"unexpected tensor {name}: this layout is not supported")
         return shard_of
 
+    def _shard_names(self) -> list[str]:
+        """As in transformers, a single file wins over an index left by an earlier save."""
+        index = self.folder / INDEX
+        if (self.folder / SINGLE_FILE).exists() or not index.exists():
+            return [SINGLE_FILE]
+        listed = read_json(index).get("weight_map")
+        if not isinstance(listed, dict):
+            raise DlmjaxError(f"{index} has no weight_map")
+        # The hub would take a name as a pattern, and the file system as a path.
+        for name in (names := sorted(set(map(str, listed.values())))):
+            if not re.fullmatch(r"[^/\\:*?\[]+\.safetensors", name):
+                raise DlmjaxError(f"{index} lists {name!r}, not a safetensors file beside it")
+        return names
+
     def _download(self, names: list[str], revision: str | None) -> Path:
         assert self.hub_id
         # Only the weights take long enough for a progress bar.
@@ -123,10 +138,9 @@ class Checkpoint:
                 self.hub_id, revision=revision, allow_patterns=names
             )
         except Exception as error:  # the client's errors share no base class
-            reason = str(error).strip().partition("\n")[0]
-            raise DlmjaxError(
-                f"{self.hub_id} is not a folder and cannot be fetched from the hub: {reason}"
-            ) from error
+            # The cause, such as a gated repository, comes below the status line.
+            reason = " ".join(str(error).split())
+            raise DlmjaxError(f"cannot fetch {self.hub_id} from the hub: {reason}") from error
         finally:
             if silenced:
                 hub_utils.enable_progress_bars()

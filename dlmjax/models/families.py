@@ -70,7 +70,6 @@ LLADA = Family(
         "layer_norm_with_affine": (True,),
         "multi_query_attention": _OFF,
         "rope": (True,),
-        "rope_full_precision": (True,),
         "scale_logits": _OFF,
     },
     layer_prefix="model.transformer.blocks",
