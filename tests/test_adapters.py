@@ -40,6 +40,15 @@ def test_export_gives_back_the_same_tensors(family, tmp_path):
         dlmjax.export_adapter(source, tmp_path)
 
 
+def test_an_export_that_was_cut_short_can_be_repeated(tmp_path):
+    dlmjax.export_adapter(FIXTURES / "dream-peft", tmp_path)
+    (tmp_path / "adapter_config.json").unlink()
+    with pytest.raises(DlmjaxError, match="not empty"):
+        dlmjax.export_adapter(FIXTURES / "llada-peft", tmp_path)
+    dlmjax.export_adapter(FIXTURES / "dream-peft", tmp_path)
+    assert load_adapter(tmp_path).rank == 4
+
+
 def test_another_adapter_shares_the_base_and_compiles_nothing(tiny_model, tmp_path, compilations):
     base, ids = tiny_model("dream"), np.arange(20)
     plain = base.logits(ids)

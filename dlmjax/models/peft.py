@@ -71,7 +71,7 @@ def read_peft(folder: Path) -> Adapter:
 
 def write_peft(adapter: Adapter, folder: Path) -> None:
     """Write a folder that PEFT loads. What the adapter was trained on goes in a side file."""
-    if any(folder.glob("[!.]*")):
+    if any(folder.glob("[!.]*")) and not _is_cut_short_export(folder, adapter):
         raise DlmjaxError(f"{folder} is not empty: choose another folder")
     tensors, modules = {}, set()
     for name, tensor in adapter.tensors.items():
@@ -94,6 +94,13 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
     }
     # Last, so that a folder cut short is not taken for an adapter.
     write_json(folder / CONFIG_FILE, config)
+
+
+def _is_cut_short_export(folder: Path, adapter: Adapter) -> bool:
+    if {path.name for path in folder.glob("[!.]*")} - {RECORD_FILE} != {TENSOR_FILE}:
+        return False
+    _, tensors = _read_tensors(folder / TENSOR_FILE)
+    return dataclasses.replace(adapter, tensors=tensors).fingerprint == adapter.fingerprint
 
 
 def _read_tensors(path: Path) -> tuple[Family, dict[str, np.ndarray]]:
