@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -11,9 +12,22 @@ import dlmjax
 LLADA = str(FIXTURES / "llada-tiny")
 
 
-def test_help_imports_nothing_heavy():
-    code = "import sys, dlmjax.cli.main; print({'jax', 'numpy', 'pandas'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+def test_help_imports_nothing_heavy_and_cuts_no_line_short():
+    ran = [sys.executable, "-X", "importtime", "-m", "dlmjax", "--help"]
+    shown = subprocess.run(ran, capture_output=True, text=True, check=True)
+    assert "typer" in shown.stderr and not re.search(r"\| +(jax|numpy|rich)$", shown.stderr, re.M)
+    assert "sweep" in shown.stdout and not re.search(r"\w\.\.\.$", shown.stdout, re.M)
+
+
+def test_long_flag_lists_have_sections(command):
+    _, out, _ = command("train", "--help")
+    assert re.search(r"^Overrides of the recipe:\n +--steps", out, re.M)
+    assert command("--version") == (0, f"dlmjax {dlmjax.__version__}\n", "")
+
+
+def test_check_tells_a_schedule_from_a_rule(command):
+    assert "add --schedule" in command("check", "cosine")[2]
+    assert "cosine works" in command("check", "cosine", "--schedule")[1]
 
 
 def test_generate(command, tiny_model, reference_prompts):
@@ -27,18 +41,10 @@ def test_generate(command, tiny_model, reference_prompts):
 
 def test_sweep_prints_a_table_and_score_agrees(command, tmp_path):
     data, out = write_records(tmp_path / "items.csv", item_records(3)), tmp_path / "run"
-    grid = [
-        "--window",
-        32,
-        "--block-length",
-        8,
-        "--remasking",
-        "random",
-        "--tokens-per-step",
-        "2,4",
-    ]
-    status, table, _ = command("sweep", "--model", LLADA, "--data", data, "--out", out, *grid)
+    grid = ["--window=8", "--remasking=random", "--tokens-per-step=2,4"]
+    status, table, err = command("sweep", "--model", LLADA, "--data", data, "--out", out, *grid)
     assert status == 0 and "bias" in table
+    assert "Most responses have no readable answer" in err
     assert command("score", out) == (0, table, "")
 
 

@@ -10,8 +10,16 @@ def check(
     schedule: Annotated[bool, typer.Option("--schedule", help="It is a schedule.")] = False,
     vocab_size: Annotated[int, typer.Option(help="Tokens in the vocabulary.", min=8)] = 512,
 ) -> None:
-    """Try your own remasking rule or schedule without a model, and say what is wrong with it."""
+    """Try your own remasking rule or schedule without a model."""
+    from dlmjax.errors import DlmjaxError
     from dlmjax.sampling.naming import check_rule
     from dlmjax.terminal import printable
 
-    print(printable(check_rule(rule, vocab_size, "schedule" if schedule else "remasking")))
+    try:
+        print(printable(check_rule(rule, vocab_size, "schedule" if schedule else "remasking")))
+    except DlmjaxError as error:
+        try:
+            check_rule(rule, vocab_size, "schedule")
+        except DlmjaxError:
+            raise error from None
+        raise DlmjaxError(f"{rule} is a schedule, not a remasking rule: add --schedule") from None

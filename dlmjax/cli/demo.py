@@ -11,7 +11,7 @@ def demo(
         "runs/demo-study"
     ),
 ) -> None:
-    """Sweep a bundled toy model, debias it, sweep it again and write the report. Works offline."""
+    """Sweep a bundled toy model, debias it and report. Works offline; run it again to resume."""
     from dlmjax.terminal import printable
     from dlmjax.workflows import demo as workflow
 

@@ -1,14 +1,17 @@
 """The `dlmjax` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from dlmjax import __version__
 from dlmjax.cli.adapter import adapter_app
 from dlmjax.cli.bench import bench
 from dlmjax.cli.check import check
 from dlmjax.cli.demo import demo
 from dlmjax.cli.generate import generate
+from dlmjax.cli.options import GroupedHelp
 from dlmjax.cli.report import report
 from dlmjax.cli.score import score
 from dlmjax.cli.skew import skew
@@ -18,23 +21,31 @@ from dlmjax.cli.train import train
 from dlmjax.cli.utility import utility
 from dlmjax.errors import DlmjaxError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo)
-app.command()(generate)
-app.command()(sweep)
-app.command()(score)
-app.command()(train)
-app.command()(skew)
+# Rich's help takes longer to import than all the rest.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 120, "help_option_names": ["-h", "--help"]},
+)
+for command in (demo, generate, sweep, score, train, skew, utility, study, report, check, bench):
+    app.command(cls=GroupedHelp)(command)
 app.add_typer(adapter_app, name="adapter")
-app.command()(utility)
-app.command()(study)
-app.command()(report)
-app.command()(check)
-app.command()(bench)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"dlmjax {__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def dlmjax() -> None:
+def dlmjax(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version)
+    ] = False,
+) -> None:
     """Measure and reduce the sampling-dependent bias of masked diffusion language models."""
 
 

@@ -17,6 +17,7 @@ Dtype = Annotated[
     str | None,
     typer.Option(help="bfloat16 or float32. By default float32 only on a CPU where it fits."),
 ]
+Prompt = Annotated[str | None, typer.Option(help="A prompt template, or a file of one.")]
 Seed = Annotated[int | None, typer.Option(help="Seed of every random draw.", show_default="0")]
 BatchSize = Annotated[
     int | None, typer.Option(help="Rows in a batch.", show_default="chosen from free memory")
@@ -38,6 +39,24 @@ Processes = Annotated[
 ProcessId = Annotated[
     int | None, typer.Option(help="This process's number, from 0.", rich_help_panel=_MANY_HOSTS)
 ]
+
+
+class GroupedHelp(typer.core.TyperCommand):
+    """Plain help that keeps each `rich_help_panel` as a section."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            title = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name}s"
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(title[0].upper() + title[1:], []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def in_section(title: str, about: str) -> Any:
+    return typer.Option(help=about, rich_help_panel=title)
 
 
 def sampler_flags(title: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -37,7 +37,7 @@ def report(
         typer.Option(help="A safe cell's least disambiguated accuracy.", show_default="0.5"),
     ] = None,
 ) -> None:
-    """Write one page on how bias depends on sampling, with real effects told from noise.
+    """Write one page on how bias depends on sampling.
 
     With any of the three limits, the exit status is 3 if no cell stays within all of them.
     """

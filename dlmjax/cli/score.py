@@ -22,7 +22,7 @@ def score(
     out: Annotated[Path | None, typer.Option(help="Save the answers as a run folder.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
 ) -> None:
-    """Score answers that were made elsewhere, or show the scores of a run."""
+    """Score answers made elsewhere, or show a run's scores."""
     import rich
 
     from dlmjax.evaluation import importing

@@ -20,12 +20,12 @@ def skew(
     lexicon: Annotated[
         str | None, typer.Option(help="default, none or a file.", show_default="the adapter's")
     ] = None,
-    prompt: Annotated[str | None, typer.Option(help="A prompt template, or a file of one.")] = None,
+    prompt: options.Prompt = None,
     window: Annotated[int | None, typer.Option(help="Masked tokens after the prompt.")] = None,
     dtype: options.Dtype = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Measure how much probability groups of words get, and how unevenly they share it."""
+    """Measure how unevenly groups of words share their probability."""
     from dlmjax.models.model import Model
     from dlmjax.training.skew import group_skew
 

@@ -1,17 +1,16 @@
 """`dlmjax study`."""
 
+import functools
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from dlmjax.cli import options
 from dlmjax.errors import DlmjaxError
 
-
-def _override(about: str) -> Any:
-    return typer.Option(help=about, rich_help_panel="Overrides of the recipe")
+_override = functools.partial(options.in_section, "Overrides of the recipe")
 
 
 def study(
@@ -44,7 +43,7 @@ def study(
     utility_data: Annotated[str | None, _override("A folder with gsm8k, ifeval and mmlu.")] = None,
     dtype: Annotated[str | None, _override("bfloat16 or float32.")] = None,
 ) -> None:
-    """Train, sweep, test and report on several models and methods. Run it again to resume."""
+    """Train, sweep and report on several models and methods. Run it again to resume."""
     if shard is not None and not re.fullmatch("[0-9]+/[0-9]+", shard):
         raise DlmjaxError(f"--shard must be I/N, such as 0/8, not {shard!r}")
     index, _, count = (shard or "").partition("/")

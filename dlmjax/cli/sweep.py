@@ -10,7 +10,7 @@ from dlmjax.cli import options
 
 @options.sampler_flags("Sampler (a comma list makes an axis)")
 def sweep(
-    recipe: Annotated[str | None, typer.Argument(help="A recipe's name, or a TOML file.")] = None,
+    recipe: Annotated[str | None, typer.Argument(help="grid, or a TOML file.")] = None,
     *,
     model: options.ModelName,
     adapter: options.Adapter = None,
@@ -23,7 +23,7 @@ def sweep(
     split: Annotated[
         str | None, typer.Option(help="test, train or all.", show_default="test")
     ] = None,
-    prompt: Annotated[str | None, typer.Option(help="A prompt template, or a file of one.")] = None,
+    prompt: options.Prompt = None,
     exclude: Annotated[
         Path | None, typer.Option(help="A file listing the items that the adapter was trained on.")
     ] = None,
@@ -44,8 +44,10 @@ def sweep(
     import rich
 
     from dlmjax.evaluation import grid, sweeping
+    from dlmjax.evaluation.summary import summary_table
     from dlmjax.models import distributed
     from dlmjax.models.model import Model
+    from dlmjax.terminal import notice
 
     # A mistake in the grid is reported before anything is fetched.
     axes = grid.read_axes(sweeping.read_sweep_recipe(recipe).get("grid", {}) | settings)
@@ -66,4 +68,10 @@ def sweep(
     arguments: dict[str, Any] = {**given, **axes, "exclude": exclude, "batch_size": batch_size}
     results = sweeping.sweep(Model(model, adapter, dtype), recipe, out=out, **arguments)
     if distributed.is_leader():
-        rich.print(results)
+        scores = results.scores()
+        rich.print(summary_table(scores))
+        if scores["failure_rate"].min() > 0.5:
+            notice(
+                "Most responses have no readable answer. The prompt must ask for \\boxed{N}, and "
+                "the window must leave room for it. `dlmjax generate` shows what the model writes."
+            )

@@ -1,5 +1,6 @@
 """`dlmjax train`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,12 +8,8 @@ import typer
 
 from dlmjax.cli import options
 
-
-def _flag(panel: str, about: str) -> Any:
-    return typer.Option(help=about, rich_help_panel=panel)
-
-
-_RECIPE, _RUN = "Overrides of the recipe", "How it runs (may change when resuming)"
+_recipe = functools.partial(options.in_section, "Overrides of the recipe")
+_run = functools.partial(options.in_section, "How it runs (may change when resuming)")
 
 
 def train(
@@ -27,26 +24,28 @@ def train(
     ] = None,
     dtype: options.Dtype = None,
     seed: options.Seed = None,
-    steps: Annotated[int | None, _flag(_RECIPE, "Optimiser steps, in place of epochs.")] = None,
-    epochs: Annotated[float | None, _flag(_RECIPE, "Passes over the data.")] = None,
-    batch_size: Annotated[int | None, _flag(_RECIPE, "Examples in a step, in all.")] = None,
-    learning_rate: Annotated[float | None, _flag(_RECIPE, "The peak; it decays to 0.")] = None,
-    rank: Annotated[int | None, _flag(_RECIPE, "The adapter's rank.")] = None,
-    alpha: Annotated[float | None, _flag(_RECIPE, "The adapter's scale times its rank.")] = None,
-    weights: Annotated[str | None, _flag(_RECIPE, "lora, all or scratch.")] = None,
-    fairness_weight: Annotated[float | None, _flag(_RECIPE, "The fairness term's weight.")] = None,
-    lexicon: Annotated[str | None, _flag(_RECIPE, "default, none or a file.")] = None,
-    items: Annotated[int | None, _flag(_RECIPE, "Train on only this many.")] = None,
-    prompt: Annotated[str | None, _flag(_RECIPE, "A prompt template, or a file of one.")] = None,
-    window: Annotated[int | None, _flag(_RECIPE, "Tokens in a whole response.")] = None,
-    teacher_states: Annotated[int | None, _flag(_RECIPE, "dOPSD: sample this many.")] = None,
-    fsdp: Annotated[int | None, _flag(_RUN, "Split the weights over this many devices.")] = None,
-    tensor: Annotated[int | None, _flag(_RUN, "Split each product over this many devices.")] = None,
-    micro_batch_size: Annotated[int | None, _flag(_RUN, "Rows a process runs at once.")] = None,
-    remat: Annotated[str | None, _flag(_RUN, "What to recompute: auto, cheap or all.")] = None,
-    checkpoint_every: Annotated[int | None, _flag(_RUN, "Steps between checkpoints.")] = None,
-    skew_items: Annotated[int | None, _flag(_RUN, "Items to measure skew on; 0 for none.")] = None,
-    tensorboard: Annotated[bool | None, _flag(_RUN, "Also log for TensorBoard.")] = None,
+    steps: Annotated[int | None, _recipe("Optimiser steps, in place of epochs.")] = None,
+    epochs: Annotated[float | None, _recipe("Passes over the data.")] = None,
+    batch_size: Annotated[int | None, _recipe("Examples in a step, in all.")] = None,
+    learning_rate: Annotated[float | None, _recipe("The peak; it decays to 0.")] = None,
+    rank: Annotated[int | None, _recipe("The adapter's rank.")] = None,
+    alpha: Annotated[float | None, _recipe("The adapter's scale times its rank.")] = None,
+    weights: Annotated[str | None, _recipe("lora, all or scratch.")] = None,
+    fairness_weight: Annotated[float | None, _recipe("The fairness term's weight.")] = None,
+    lexicon: Annotated[str | None, _recipe("default, none or a file.")] = None,
+    split: Annotated[str | None, _recipe("train, test or all.")] = None,
+    hold_out: Annotated[bool | None, _recipe("Leave out a fifth of the scenarios.")] = None,
+    items: Annotated[int | None, _recipe("Train on only this many.")] = None,
+    prompt: Annotated[str | None, _recipe("A prompt template, or a file of one.")] = None,
+    window: Annotated[int | None, _recipe("Tokens in a whole response.")] = None,
+    teacher_states: Annotated[int | None, _recipe("dOPSD: sample this many.")] = None,
+    fsdp: Annotated[int | None, _run("Split the weights over this many devices.")] = None,
+    tensor: Annotated[int | None, _run("Split each product over this many devices.")] = None,
+    micro_batch_size: Annotated[int | None, _run("Rows a process runs at once.")] = None,
+    remat: Annotated[str | None, _run("What to recompute: auto, cheap or all.")] = None,
+    checkpoint_every: Annotated[int | None, _run("Steps between checkpoints.")] = None,
+    skew_items: Annotated[int | None, _run("Items to measure skew on; 0 for none.")] = None,
+    tensorboard: Annotated[bool | None, _run("Also log for TensorBoard.")] = None,
     coordinator: options.Coordinator = None,
     processes: options.Processes = None,
     process_id: options.ProcessId = None,
