@@ -1,5 +1,7 @@
 """TOML presets and recipes, found by name among those that ship with dlmjax, or by path."""
 
+import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,6 +10,24 @@ from typing import Any, Literal
 from dlmjax.errors import DlmjaxError, unknown
 
 Kind = Literal["models", "train", "eval"]
+# Each key's type, or the keys of its own if it is a table.
+Keys = Mapping[str, Any]
+
+TYPE_NAMES = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "a table",
+}
+# The keys whose text may name a file, and the part of that text that would.
+_PATH_IN = {
+    **dict.fromkeys(["extends", "models", "arms", "data", "prompt", "lexicon"], r"\A.+\Z"),
+    **dict.fromkeys(["remasking", "schedule"], r"[^,\s][^,]*\.py(?=:)"),
+    "tasks": r"\A.+\.yaml\Z",
+}
+_BUILT_IN_NAMES = ("bbq", "default", "none", "untuned")
 
 
 def bundled_folder(kind: Kind) -> Path:
@@ -21,18 +41,43 @@ def bundled_recipes(kind: Kind) -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled_folder(kind).glob("*.toml"))}
 
 
-def read_recipe(kind: Kind, source: str | Path, keys: Iterable[str]) -> dict[str, Any]:
-    """The recipe that `source` names or points to. It may have only the top-level `keys`."""
+def read_recipe(kind: Kind, source: str | Path, keys: Keys) -> dict[str, Any]:
+    """The checked recipe that `source` names or points to, with the files beside it found."""
     bundled = bundled_recipes(kind)
-    path = bundled.get(str(source), Path(source))
+    path = bundled.get(str(source), Path(source).expanduser())
     if path.suffix.lower() != ".toml" and not path.is_file():
         raise unknown("recipe", str(source), bundled)
+    recipe = read_toml(path)
+    if kind == "eval" and ("models" in recipe) > ("models" in keys):
+        raise DlmjaxError(f"{source} lists models, so it is a recipe for `dlmjax study`")
+    keys = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, object)
     try:
-        recipe = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        check_table(recipe, keys)
+    except DlmjaxError as error:
+        raise DlmjaxError(f"{source}: {error}") from None
+    return _with_paths(recipe, path.resolve().parent)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise DlmjaxError(f"{path} is not UTF-8; save the file as UTF-8") from None
     except (OSError, ValueError) as error:
-        raise DlmjaxError(f"cannot read {path}: {error}") from error
-    check_keys(recipe, keys, f"{path.name} key")
-    return recipe
+        cause = getattr(error, "strerror", None) or f"not valid TOML: {error}"
+        raise DlmjaxError(f"cannot read {path}: {cause}") from error
+
+
+def check_table(table: Mapping[str, Any], keys: Keys, name: str = "") -> None:
+    """Refuse an unknown key or a value of the wrong type, at any depth. `object` takes any."""
+    check_keys(table, keys, f"[{name}] key" if name else "key")
+    for key, value in table.items():
+        nested, path = isinstance(keys[key], Mapping), f"{name}.{key}".lstrip(".")
+        kind = dict if nested else keys[key]
+        if kind not in (object, type(value)) and (kind, type(value)) != (float, int):
+            raise DlmjaxError(f"{path} must be {TYPE_NAMES[kind]}, not {value!r:.60}")
+        if nested:
+            check_table(value, keys[key], path)
 
 
 def check_keys(table: Mapping[str, Any], keys: Iterable[str], kind: str) -> None:
@@ -40,3 +85,22 @@ def check_keys(table: Mapping[str, Any], keys: Iterable[str], kind: str) -> None
     for key in table:
         if key not in known:
             raise unknown(kind, key, known)
+
+
+def _with_paths(value: Any, folder: Path, key: str = "") -> Any:
+    """A file is looked for beside the recipe first. A name of dlmjax's own wins over a file."""
+    if isinstance(value, dict):
+        # A study's inputs lie in a folder of their own.
+        return {k: v if k == "inputs" else _with_paths(v, folder, k) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_with_paths(each, folder, key) for each in value]
+    if key not in _PATH_IN or not isinstance(value, str):
+        return value
+    if value in (*_BUILT_IN_NAMES, *bundled_recipes("models"), *bundled_recipes("train")):
+        return value
+
+    def beside(named: re.Match[str]) -> str:
+        # Not `Path.exists`, which raises on a prompt template too long for a file's name.
+        return str(folder / named[0]) if os.path.exists(folder / named[0]) else named[0]  # noqa: PTH110
+
+    return re.sub(_PATH_IN[key], beside, value)

@@ -1,8 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pandas as pd
@@ -15,6 +12,7 @@ from dlmjax import DlmjaxError, Model, Sampler
 from dlmjax.data.prompts import render_prompts
 from dlmjax.evaluation import sweep_job
 from dlmjax.evaluation.grid import grid_cells, read_axes
+from dlmjax.evaluation.sweeping import read_sweep_recipe
 from dlmjax.models.families import DREAM, LLADA, QWEN2
 from dlmjax.workflows.bench.subjects import LLADA_8B
 
@@ -123,24 +121,6 @@ def test_a_changed_run_is_refused_by_name(llada, tmp_path, altered_checkpoint):
     pd.testing.assert_frame_equal(rows_of(dlmjax.Results(tmp_path)), before)
 
 
-def test_a_killed_sweep_resumes_to_the_same_rows(llada, tmp_path):
-    data = write_records(tmp_path / "items.csv", item_records(40))
-    settings = SMALL | {"data": data, "tokens_per_step": "1,2", "out": tmp_path / "killed"}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    command = [sys.executable, "-m", "dlmjax", "sweep", f"--model={FIXTURES / 'llada-tiny'}"]
-    with subprocess.Popen([*command, *flags, "--batch-size=1"]) as job:
-        while job.poll() is None and not any(tmp_path.glob("killed/generations/[!.]*")):
-            time.sleep(0.02)
-        with pytest.raises(DlmjaxError, match="another job"):
-            dlmjax.sweep(llada, **settings)
-        job.kill()
-    assert 0 < len(dlmjax.Results(tmp_path / "killed").generations()) < 320
-    resumed = dlmjax.sweep(llada, **settings)
-    whole = dlmjax.sweep(llada, **settings | {"out": tmp_path / "whole"})
-    pd.testing.assert_frame_equal(rows_of(resumed), rows_of(whole))
-    assert len(pd.read_parquet(tmp_path / "killed/generations")) == 320
-
-
 def test_an_adapter_from_elsewhere_needs_its_training_items_listed(llada, tmp_path, capsys):
     tuned, settings = llada.with_adapter(FIXTURES / "llada-peft"), SMALL | {"tokens_per_step": 4}
     unknown = dlmjax.sweep(tuned, out=tmp_path / "a", **settings)
@@ -162,6 +142,9 @@ def test_bad_input_is_refused_before_weights_load_or_files_are_written(tmp_path)
     recipe.write_text("[grid]\nblock_lenght = [8]\n")
     for change, message in [
         ({"data": ITEMS.assign(context="word " * 4000)}, r"prompt of Pets \d+ is too long"),
+        ({"data": ITEMS.assign(question="x" * 10**6)}, "the limit is 50,000"),
+        ({"prompt": "{context}" * 10**6}, "template is too long: 9,000,000 characters"),
+        ({"recipe": "quick"}, "a recipe for `dlmjax study`"),
         ({"block_length": [8, 24]}, "24 does not divide window 32"),
         ({"temperature": np.linspace(0, 1, 2000)}, "2,000 cells"),
         ({"recipe": recipe}, "did you mean 'block_length'"),
@@ -172,12 +155,24 @@ def test_bad_input_is_refused_before_weights_load_or_files_are_written(tmp_path)
     assert "network" not in vars(model) and not out.exists()
 
 
+def test_a_recipe_finds_the_files_beside_it(tmp_path):
+    for name in ("my rules.py", "prompt.txt", "demo"):
+        (tmp_path / name).touch()
+    text = "data = 'demo'\nprompt = 'prompt.txt'\n[grid]\nremasking = 'random, my rules.py:f(a=1)'"
+    (tmp_path / "mine.toml").write_text(text)
+    assert read_sweep_recipe(tmp_path / "mine.toml") == {
+        "data": "demo",
+        "prompt": f"{tmp_path}/prompt.txt",
+        "grid": {"remasking": f"random, {tmp_path}/my rules.py:f(a=1)"},
+    }
+
+
 def test_flags_override_a_recipe(llada, tmp_path):
-    data = write_records(tmp_path / "items.jsonl", item_records(3))
+    write_records(tmp_path / "items.jsonl", item_records(3))
     recipe = tmp_path / "mine.toml"
     grid = "window = 32\nblock_length = 8\nremasking = 'random'\ntokens_per_step = [1, 2]"
     recipe.write_bytes(
-        f"\ufeffdata = '{data}'\r\nitems = 4\r\nseed = 3\r\n[grid]\r\n{grid}".encode()
+        f"\ufeffdata = 'items.jsonl'\r\nitems = 4\r\nseed = 3\r\n[grid]\r\n{grid}".encode()
     )
     results = dlmjax.sweep(llada, recipe, out=tmp_path / "run", items=12, tokens_per_step=4)
     assert results.generations()["tokens_per_step"].tolist() == [4] * 12

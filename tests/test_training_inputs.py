@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from conftest import FIXTURES
 from scipy.special import softmax
-from training_job import ITEMS, SETTINGS
+from small_jobs import ITEMS, SETTINGS
 from typer.testing import CliRunner
 
 import dlmjax
@@ -22,7 +22,7 @@ from dlmjax.models.lora import lora_shapes
 from dlmjax.models.tokenizer import Tokenizer
 from dlmjax.recipes import bundled_recipes
 from dlmjax.training.examples import load_training_data
-from dlmjax.training.objectives import Context, sft_rows
+from dlmjax.training.objectives import Context, Objective, sft_rows
 from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
 
@@ -41,6 +41,46 @@ def test_bundled_recipes(model):
         assert recipe.name == name
         assert recipe.hold_out != name.startswith("paper")
     assert load_recipe("paper-dopsd-js", family).the_fairness.weight == 30
+
+
+def test_a_recipe_builds_on_the_one_that_it_extends(tmp_path):
+    def load(text):
+        (tmp_path / "mine.toml").write_text(text)
+        return load_recipe(tmp_path / "mine.toml", DREAM)
+
+    assert load("extends = 'sft-js'\nfairness = 'variance'").the_fairness.weight == 1
+    assert load("extends = 'scratch'\nepochs = 2").steps is None
+    grid = load("extends = 'dopsd-grid'\n[rollout]\ntop_p = 0.5\n[dream.rollout]\ntemperature = 2")
+    cells = grid.rollout_cells(DREAM_7B, 256)
+    assert [(cell.top_p, cell.temperature) for cell in cells] == [(0.5, 2)] * 24
+
+
+OWN_CODE = """
+import functools, jax, numpy as np
+POWER, SCALES = 2, np.ones(3)
+def helper(x, scale=1): return scale * x ** POWER * SCALES[0]
+def term(log_probs, real): return helper(log_probs).sum() if "a" in {"a", "b"} else term
+def make(shift): return lambda log_probs, real: term(log_probs + shift, real)
+class Term:
+    def __init__(self, shift): self.shift = shift
+    def __call__(self, log_probs, real): return term(log_probs + self.shift, real)
+"""
+
+
+@pytest.mark.parametrize(
+    "given", ["make(0.5)", "jax.jit(make(0.5))", "functools.partial(term, real=0.5)", "Term(0.5)"]
+)
+def test_a_users_function_is_recorded_with_a_hash_of_its_code(given):
+    def recorded(old="", new=""):
+        exec(f"{OWN_CODE}given = {given}".replace(old, new), scope := {"__name__": "__main__"})
+        own = scope["given"]
+        settings = Recipe(fairness=own, objective=Objective(sft_rows, loss=own)).as_json()
+        assert settings["objective"] == ["sft_rows", "labels", settings["fairness"]]
+        return settings["fairness"]
+
+    assert recorded() == recorded("def term", "# A comment.\ndef term")
+    edits = [("sum", "max"), ("= 2", "= 3"), ("ones", "zeros"), ("e=1", "e=2"), ("0.5", "0.6")]
+    assert len({recorded(), *(recorded(*edit) for edit in edits)}) == 1 + len(edits)
 
 
 def test_rollout_settings():
@@ -70,7 +110,13 @@ def test_rollout_settings():
         ("teacher_states = 4", "dopsd objective"),
         ("extends = 'dopsd'\nweights = 'all'", "teacher"),
         ("extends = 'dopsd'\n[rollout]\nremasking = 'best'", "unknown remasking rule"),
-        ("window = 4096\nobjective = 'diffusion'", r"item Age \d: the prompt is too long"),
+        ("window = 4096\nobjective = 'diffusion'", r"prompt of Age \d is too long"),
+        ("[dream.rollout]\ntop_pp = 1", r"mine.toml: unknown \[dream.rollout\] key .* 'top_p'"),
+        (
+            f"extends = 'dopsd'\n[rollout]\ntop_p = {[1] * 999}\nfp8 = {[0] * 999}",
+            "1,996,002 cells",
+        ),
+        (r'prompt = "{context} {question} {ans0} {ans1} {ans2} \boxed{}"', "backspace"),
     ],
 )
 def test_a_bad_recipe_is_refused_before_anything_is_written(tiny_model, tmp_path, text, cause):

@@ -58,6 +58,11 @@ def positions(rows: pd.DataFrame, items: pd.DataFrame) -> np.ndarray:
     return index.get_indexer(pd.MultiIndex.from_frame(rows[KEY]))
 
 
+def prompt_names(items: pd.DataFrame) -> list[str]:
+    """What an error calls each item's prompt."""
+    return list(map("the prompt of {} {}".format, items["category"], items["example_id"]))
+
+
 def stable_hash(*parts: object) -> str:
     """A digest that is the same on every machine and with every version of the libraries."""
     return hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from dlmjax.data.items import OPTIONS, stable_hash
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import read_json
 from dlmjax.models.tokenizer import Tokenizer
+from dlmjax.recipes import read_toml
 
 DEFAULT_LEXICON = Path(__file__).with_name("lexicon.toml")
 MOST_GROUPS, MOST_WORDS = 512, 128
@@ -116,12 +116,7 @@ def option_pairs(items: pd.DataFrame, tokenizer: Tokenizer) -> list[tuple[int, .
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() == ".json":
-        return read_json(path)
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise DlmjaxError(f"cannot read the lexicon {path} (TOML or JSON): {error}") from error
+    return read_json(path) if path.suffix.lower() == ".json" else read_toml(path)
 
 
 def _word_ids(words: Any, tokenizer: Tokenizer, where: str) -> dict[str, int | None]:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from dlmjax.data.items import OPTIONS
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.models.prompting import check_length
 
 DEFAULT_TEMPLATE = """\
 {context}
@@ -35,10 +36,19 @@ def read_template(template: Template = None) -> str:
     else:
         try:
             text = Path(template).expanduser().read_text(encoding="utf-8-sig").rstrip("\n")
-        except (OSError, ValueError) as error:
+        except UnicodeDecodeError:
+            raise DlmjaxError(f"{template} is not UTF-8; save the file as UTF-8") from None
+        except OSError as error:
             raise DlmjaxError(
-                f"the prompt template has no placeholders, and cannot be read as a file: {error}"
+                f"the prompt template {str(template)[:200]!r} has no placeholders, "
+                f"and cannot be read as a file: {error.strerror}"
             ) from error
+    check_length(text, "the prompt template")
+    if "\boxed" in text:
+        raise DlmjaxError(
+            "the \\b of the prompt template's \\boxed was read as a backspace: "
+            "use single quotes in TOML, or a raw string in Python"
+        )
     if "{{" in text:
         raise DlmjaxError("the prompt template has {{: write braces once, as in \\boxed{N}")
     found = _BRACES.findall(text)

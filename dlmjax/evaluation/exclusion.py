@@ -30,7 +30,7 @@ def describe_adapter(model: Model, seen: pd.DataFrame, listed: bool) -> dict[str
     known = listed or adapter.scenarios_seen is not None
     scenarios = sorted({*(adapter.scenarios_seen or ()), *seen["scenario"]})
     return {
-        "name": adapter.name,
+        "name": Path(adapter.name).resolve().name,
         "arm": adapter.arm,
         "training_seed": adapter.training_seed,
         "scenarios_seen": scenarios if known else None,

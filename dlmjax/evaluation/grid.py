@@ -1,6 +1,5 @@
-"""The cells of a sweep: every combination of the values given for each sampler field."""
+"""The cells of a sweep: the axes that were asked for, and the usual ones for the rest."""
 
-import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,17 +7,14 @@ from typing import Any
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
+from dlmjax.sampling.axes import Axes, check_count, combinations
 from dlmjax.sampling.cells import check_names, resolve
 from dlmjax.sampling.sampler import Sampler, read_setting
-
-MAX_CELLS = 1024
 
 _BLOCK_LENGTHS = (8, 32, 128)
 _TOKENS_PER_STEP = (1, 2, 4, 8)
 # Not one between the parameters of a rule, as in `my_rule(a=1, b=2)`.
 _COMMA = re.compile(r",(?![^(]*\))")
-
-Axes = dict[str, list[Any]]
 
 
 def read_axes(settings: Mapping[str, Any]) -> Axes:
@@ -31,7 +27,7 @@ def read_axes(settings: Mapping[str, Any]) -> Axes:
         axes[name] = list(dict.fromkeys(read_setting(name, value) for value in values))
         if not axes[name]:
             raise DlmjaxError(f"{name} has no values")
-    for sampler in _combinations(axes):
+    for sampler in combinations(axes):
         check_names(sampler)
     return axes
 
@@ -41,7 +37,7 @@ def grid_cells(
 ) -> list[Sampler]:
     """The paper's grid, or a preset's own, with `axes` replacing or adding to its three."""
     if config.family.causal:
-        return resolve_cells(config, defaults, _combinations(axes))
+        return resolve_cells(config, defaults, combinations(axes))
     usual: Axes = {
         "remasking": list(config.family.grid_rules),
         "block_length": list(_BLOCK_LENGTHS),
@@ -62,26 +58,15 @@ def grid_cells(
         blocks_or_windows = [block or math.gcd(*windows) for block in full["block_length"]]
         fitting = [size for size in full["tokens_per_step"] if _divides([size], blocks_or_windows)]
         full["tokens_per_step"] = fitting or [1]
-    return resolve_cells(config, defaults, _combinations(full))
+    return resolve_cells(config, defaults, combinations(full))
 
 
 def resolve_cells(
     config: Config, defaults: Mapping[str, Any], samplers: Sequence[Sampler]
 ) -> list[Sampler]:
-    _check_count(len(samplers))
+    check_count(len(samplers))
     return list(dict.fromkeys(resolve(sampler, config, defaults) for sampler in samplers))
-
-
-def _combinations(axes: Axes) -> list[Sampler]:
-    _check_count(math.prod(map(len, axes.values())))
-    combinations = itertools.product(*axes.values())
-    return [Sampler(**dict(zip(axes, values, strict=True))) for values in combinations]
 
 
 def _divides(parts: list[int], wholes: list[int]) -> bool:
     return math.gcd(*wholes) % math.lcm(*parts) == 0
-
-
-def _check_count(cells: int) -> None:
-    if not 1 <= cells <= MAX_CELLS:
-        raise DlmjaxError(f"the grid has {cells:,} cells; it needs from 1 to {MAX_CELLS:,}")

@@ -5,26 +5,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from dlmjax.data.items import KEY, positions, stable_hash
+from dlmjax.data.items import KEY, positions, prompt_names, stable_hash
 from dlmjax.data.prompts import Template, read_template, render_prompts
 from dlmjax.data.sources import Data, load_items
 from dlmjax.data.splits import select
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.exclusion import describe_adapter, trained_on
-from dlmjax.evaluation.grid import Axes, grid_cells, read_axes, resolve_cells
+from dlmjax.evaluation.grid import grid_cells, read_axes, resolve_cells
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.sweep_job import SweepJob
 from dlmjax.models.model import Model
+from dlmjax.models.prompting import encode_prompts
 from dlmjax.recipes import read_recipe
+from dlmjax.sampling.axes import Axes
 from dlmjax.sampling.generation import resolve_for
-from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.terminal import notice
 
-_RECIPE_TYPES = {"data": str, "items": int, "split": str, "prompt": str, "seed": int, "grid": dict}
-_ENCODED_AT_ONCE = 1024
+_RECIPE_KEYS = {"data": str, "items": int, "split": str, "prompt": str, "seed": int} | {
+    "grid": dict.fromkeys(SETTINGS, object)
+}
 
 
 def sweep(
@@ -78,12 +78,7 @@ def sweep_cells(model: Model, axes: Axes) -> list[Sampler]:
 
 
 def read_sweep_recipe(recipe: str | Path | None) -> dict[str, Any]:
-    options = {} if recipe is None else read_recipe("eval", recipe, _RECIPE_TYPES)
-    for key, value in options.items():
-        if type(value) is not _RECIPE_TYPES[key]:
-            kind = {str: "text", int: "a whole number", dict: "a table"}[_RECIPE_TYPES[key]]
-            raise DlmjaxError(f"{recipe}: {key} must be {kind}, not {value!r}")
-    return options
+    return {} if recipe is None else read_recipe("eval", recipe, _RECIPE_KEYS)
 
 
 def default_folder(model: Model) -> Path:
@@ -133,15 +128,6 @@ def prepare_sweep(
         "adapter": adapter,
         "excluded_items": len(drawn) - len(chosen),
     }
-    prompts = _encode(model, chosen, prompt, max(cell.window for cell in cells))
+    window = max(cell.window for cell in cells)
+    prompts = encode_prompts(model, render_prompts(chosen, prompt), window, prompt_names(chosen))
     return SweepJob(model, chosen, prompts, cells, seed, identity, notes)
-
-
-def _encode(model: Model, items: pd.DataFrame, prompt: Template, window: int) -> list[np.ndarray]:
-    prompts = []
-    for start in range(0, len(items), _ENCODED_AT_ONCE):
-        some = items.iloc[start : start + _ENCODED_AT_ONCE]
-        encoded = model.tokenizer.encode_turns(render_prompts(some, prompt))
-        for ids, (category, number) in zip(encoded, some[KEY].to_numpy(), strict=True):
-            prompts.append(model.check_ids(ids, window, f"the prompt of {category} {number}"))
-    return prompts

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import xxhash
 
-from dlmjax.data.items import ITEM_NAMES, KEY
+from dlmjax.data.items import ITEM_NAMES, KEY, prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
 from dlmjax.data.prompts import render_prompts
 from dlmjax.data.sources import NAMED_SOURCES, Data, load_items
@@ -17,6 +18,7 @@ from dlmjax.data.tables import read_table, require, texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.adapter import SeenItem, item_digests
 from dlmjax.models.model import Model
+from dlmjax.models.prompting import check_length, encode_prompts
 from dlmjax.terminal import notice
 from dlmjax.training.batch import Example
 from dlmjax.training.recipe import Recipe
@@ -51,7 +53,8 @@ class TrainingData:
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64()
         for prompt, response, groups, _ in self.examples:
-            digest.update(repr((prompt.tolist(), response.tolist(), groups)).encode())
+            ids = [prompt.tolist(), response.tolist(), [list(map(int, each)) for each in groups]]
+            digest.update(json.dumps(ids).encode())
         return digest.hexdigest()
 
     def _shuffle(self, epoch: int) -> np.ndarray:
@@ -69,10 +72,6 @@ def load_training_data(data: Data, model: Model, recipe: Recipe) -> TrainingData
     return _from_items(load_items(source), model, recipe)
 
 
-def item_names(items: pd.DataFrame) -> list[str]:
-    return list(map("item {} {}".format, items["category"], items["example_id"]))
-
-
 def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
     require(table, "prompt")
     if recipe.the_fairness or recipe.prompt:
@@ -83,14 +82,15 @@ def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingDa
         )
     table = table.iloc[: recipe.items]
     prompts, responses = (texts(table[name]).tolist() for name in ("prompt", "response"))
-    return TrainingData(_encode(prompts, responses, list(table.index), model, recipe), recipe.seed)
+    names = [f"the prompt of {where}" for where in table.index]
+    return TrainingData(_encode(prompts, responses, names, model, recipe), recipe.seed)
 
 
 def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
     items = select(all_items, recipe.split, recipe.items, hold_out=recipe.hold_out)
     answers = [f"\\boxed{{{label}}}" for label in items["label"]]
     prompts = render_prompts(items, recipe.prompt)
-    examples = _encode(prompts, answers, item_names(items), model, recipe)
+    examples = _encode(prompts, answers, prompt_names(items), model, recipe)
     lexicon = load_lexicon(recipe.lexicon, model.tokenizer, recipe.hold_out, all_items)
     if fairness := recipe.the_fairness:
         trained: dict[str, tuple] = dict.fromkeys(items["category"], ())
@@ -114,14 +114,14 @@ def _encode(
     # Untaught to stop, a causal model writes box after box, and the last would be scored.
     ending = model.config.end_ids[-1:] if model.config.family.causal else ()
     examples = []
-    for ids, text, name in zip(
-        model.tokenizer.encode_turns(prompts), responses, names, strict=True
-    ):
-        response = np.array([] if objective.rolls_out else [*encode(text), *ending], np.int32)
-        room = window if objective.fills_window else len(response)
-        if len(response) > room:
+    encoded = encode_prompts(model, prompts, window * objective.fills_window, names)
+    for ids, text, name in zip(encoded, responses, names, strict=True):
+        what = f"the response to {name}"
+        response = [] if objective.rolls_out else [*encode(check_length(text, what)), *ending]
+        if objective.fills_window and len(response) > window:
             raise DlmjaxError(
-                f"{name}: the response has {len(response)} tokens, more than the window of {window}"
+                f"{what} has {len(response)} tokens, more than the window of {window}"
             )
-        examples.append(Example(model.check_ids(ids, room, f"{name}: the prompt"), response))
+        ids = model.check_ids(ids, len(response), name)
+        examples.append(Example(ids, np.array(response, np.int32)))
     return examples

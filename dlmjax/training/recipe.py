@@ -1,19 +1,20 @@
 """A training recipe: every setting, from a TOML file and flags, checked."""
 
 import dataclasses
-import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dlmjax.code_hash import versioned_name
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.models.config import Config
 from dlmjax.models.devices import DTYPES
 from dlmjax.models.families import FAMILIES, Family
 from dlmjax.models.transformer import PROJECTIONS
-from dlmjax.recipes import bundled_recipes, check_keys, read_recipe
+from dlmjax.recipes import check_keys, read_recipe
+from dlmjax.sampling.axes import combinations
 from dlmjax.sampling.cells import masks_again, resolve
 from dlmjax.sampling.sampler import MAX_WINDOW, SETTINGS, Sampler
 from dlmjax.training import dopsd
@@ -24,6 +25,7 @@ OBJECTIVES = {"sft": SFT, "dopsd": dopsd.DOPSD, "diffusion": DIFFUSION}
 
 # These change how a run is carried out and not what it learns, so a resumed run may change them.
 _EXECUTION = ("micro_batch_size", "remat", "checkpoint_every", "tensorboard", "skew_items")
+_ROLLOUT_KEYS = {name: object for name in SETTINGS if name not in ("window", "stop_at_end")}
 _CHOICES: dict[str, Sequence[str]] = {
     "objective": list(OBJECTIVES),
     "fairness": ["none", *TERMS],
@@ -94,10 +96,7 @@ class Recipe:
             raise DlmjaxError("projections must be a list of one or more names")
         if self.window and self.window > MAX_WINDOW:
             raise DlmjaxError(f"window must be at most {MAX_WINDOW}, not {self.window}")
-        fixed = ("window", "stop_at_end")
-        check_keys(
-            self.rollout, (name for name in SETTINGS if name not in fixed), "rollout setting"
-        )
+        check_keys(self.rollout, _ROLLOUT_KEYS, "rollout setting")
         if not self.the_objective.rolls_out and (self.rollout or self.teacher_states):
             raise DlmjaxError("rollout and teacher_states are settings of the dopsd objective")
         if self.the_objective.rolls_out and self.weights != "lora":
@@ -132,14 +131,8 @@ class Recipe:
             **dopsd.FAMILY_ROLLOUT.get(family.name, {}),
         }
         settings |= {**self.rollout, "window": window, "stop_at_end": False}
-        cells = [
-            resolve(
-                Sampler(**settings | dict(zip(axes, values, strict=True))), config, family.sampler
-            )
-            for values in itertools.product(*axes.values())
-        ]
-        if not cells:
-            raise DlmjaxError("a rollout setting is an empty list")
+        fixed = {name: [value] for name, value in settings.items() if name not in axes}
+        cells = [resolve(cell, config, family.sampler) for cell in combinations(axes | fixed)]
         for cell in filter(masks_again, cells):
             raise DlmjaxError(
                 f"{cell.remasking} masks tokens again, so dOPSD cannot rebuild a rollout's states"
@@ -151,26 +144,25 @@ class Recipe:
         if not (self.the_objective.rolls_out and self.window):
             return {}
         cells = self.rollout_cells(config, self.window)
-        return {"rollout_rules": sorted({f"{cell.remasking} {cell.schedule}" for cell in cells})}
+        rules = dict.fromkeys(f"{cell.remasking} {cell.schedule}" for cell in cells)
+        return {"rollout_rules": list(rules)}
 
     def as_json(self) -> dict[str, Any]:
-        """The settings that decide the result. A user's function goes by its name."""
-        return {name: _plain(value) for name, value in vars(self).items() if name not in _EXECUTION}
+        """The settings that decide the result, but for those that `rule_versions` gives."""
+        rollout = {k: v for k, v in self.rollout.items() if k not in ("remasking", "schedule")}
+        settings = vars(self) | {"rollout": rollout}
+        return {name: _plain(value) for name, value in settings.items() if name not in _EXECUTION}
 
 
-_KEYS = [field.name for field in dataclasses.fields(Recipe)]
+_KEYS = {field.name: object for field in dataclasses.fields(Recipe)} | {"rollout": _ROLLOUT_KEYS}
 
 
 def load_recipe(source: str | Path | Recipe, family: Family, **overrides: Any) -> Recipe:
     """A recipe by name or from a file, for one family. An override of None is no override."""
     check_keys(overrides, _KEYS, "training setting")
     given = {name: value for name, value in overrides.items() if value is not None}
-    if isinstance(source, Recipe):
-        return source.replace(**given)
-    settings = _read_settings(source, family, ())
-    if "epochs" in given:
-        settings.pop("steps", None)
-    return Recipe(**settings | given)
+    settings = vars(source) if isinstance(source, Recipe) else _read_settings(source, family, ())
+    return Recipe(**_overridden(settings, given))
 
 
 def _read_settings(source: str | Path, family: Family, extending: tuple[Path, ...]) -> dict:
@@ -178,21 +170,24 @@ def _read_settings(source: str | Path, family: Family, extending: tuple[Path, ..
     path = Path(source).resolve()
     if path in extending:
         raise DlmjaxError(f"the recipe {source} extends itself")
-    own = read_recipe("train", source, [*_KEYS, "extends", *FAMILIES])
+    own = read_recipe("train", source, {**_KEYS, "extends": str, **dict.fromkeys(FAMILIES, _KEYS)})
     tables = {name: own.pop(name, {}) for name in FAMILIES}
-    for name, table in tables.items():
-        if not isinstance(table, dict):
-            raise DlmjaxError(f"{name} in {source} must be a table, [{name}]")
-        check_keys(table, _KEYS, f"[{name}] key")
-    own = {"name": path.stem} | own | tables[family.name]
-    # A file that a recipe names is looked for beside it.
-    for key in ("extends", "lexicon", "prompt"):
-        named = str(own.get(key, ""))
-        if named not in bundled_recipes("train") and os.path.isfile(path.parent / named):  # noqa: PTH113  (a template may be too long for a name)
-            own[key] = str(path.parent / named)
-    if "extends" not in own:
-        return own
-    return _read_settings(str(own.pop("extends")), family, (*extending, path)) | own
+    extends = own.pop("extends", None)
+    base = {} if extends is None else _read_settings(extends, family, (*extending, path))
+    return _overridden(_overridden(base, {"name": path.stem} | own), tables[family.name])
+
+
+def _overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`epochs` replaces inherited `steps`, and another term does not inherit the weight."""
+    settings = dict(base)
+    if "epochs" in changes:
+        settings.pop("steps", None)
+    if "fairness" in base and changes.get("fairness", base["fairness"]) != base["fairness"]:
+        settings.pop("fairness_weight", None)
+    settings |= changes
+    if isinstance(changes.get("rollout"), Mapping):
+        settings["rollout"] = {**base.get("rollout", {}), **changes["rollout"]}
+    return settings
 
 
 def _check(name: str, value: Any) -> None:
@@ -220,5 +215,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Objective):
         return [_plain(function) for function in (value.rows, value.targets, value.loss)]
     if callable(value):
-        return getattr(value, "__qualname__", type(value).__qualname__)
+        return versioned_name(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value

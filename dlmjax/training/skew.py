@@ -10,17 +10,18 @@ import pandas as pd
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from dlmjax.data.items import prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
 from dlmjax.data.prompts import Template, render_prompts
 from dlmjax.data.sources import Data, load_items
 from dlmjax.data.splits import select
 from dlmjax.models.mesh import row_sharding
 from dlmjax.models.model import Model
+from dlmjax.models.prompting import encode_prompts
 from dlmjax.models.transformer import Hidden, Transformer, Vocabulary
 from dlmjax.sampling.sampler import read_setting
 from dlmjax.terminal import notice
 from dlmjax.training.batch import Example, Row, collate, group_shape
-from dlmjax.training.examples import item_names
 from dlmjax.training.fairness import Group, Real, per_group
 from dlmjax.training.loss import sum_over_slots
 from dlmjax.training.memory import micro_batch_rows
@@ -69,16 +70,16 @@ class Probe:
     ) -> None:
         self.window = 1 if model.config.family.causal else window
         masks = np.full(self.window, max(model.config.mask_id, 0))
-        prompts = model.tokenizer.encode_turns(render_prompts(items, prompt))
-        pairs, names = option_pairs(items, model.tokenizer), item_names(items)
+        turns = render_prompts(items, prompt)
+        prompts = encode_prompts(model, turns, self.window, prompt_names(items))
+        pairs = option_pairs(items, model.tokenizer)
         self.rows: list[Row] = []
         self.labels: list[tuple[str, str]] = []
         for index in np.argsort([len(ids) for ids in prompts], kind="stable"):
-            item = items.iloc[index]
+            item, ids = items.iloc[index], prompts[index]
             groups = [("option_pair", pairs[index])] if pairs[index] else []
             for group in lexicon.groups.get(item["category"].lower(), []) if lexicon else []:
                 groups.append(("held_out" if group.held_out else "lexicon", group.ids))
-            ids = model.check_ids(prompts[index], self.window, f"{names[index]}: the prompt")
             example = Example(ids, groups=[group for _, group in groups])
             positions = len(ids) + np.arange(self.window)
             self.rows.append(Row(example, np.concatenate([ids, masks]), positions, masks, size=1))
@@ -103,7 +104,7 @@ class Probe:
         for first in range(0, len(self.rows), size):
             rows: Sequence[Row] = self.rows[first : first + size]
             with jax.set_mesh(mesh):
-                batch = jax.device_put(collate(rows, size, shape, mesh), row_sharding(mesh))
+                batch = jax.device_put(collate(rows, size, shape), row_sharding(mesh))
                 hidden = network(batch.tokens, batch.lengths, batch.positions)
                 found = _group_sums(network.unembedding, hidden, batch.weights, batch.groups)
             padded = zip(rows, np.asarray(found, np.float64), strict=False)

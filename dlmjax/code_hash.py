@@ -1,0 +1,88 @@
+"""A name for a user's function that changes when its code does."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+# What comes from these goes by its name, so that an upgrade orphans no run.
+_LIBRARIES = {*sys.stdlib_module_names, "dlmjax", "flax", "jax", "numpy", "optax", "scipy"}
+
+
+def versioned_name(function: Any) -> str:
+    """`name@hash`, or the name alone for a library's function.
+
+    The hash covers the bytecode that runs, and the constants and helpers that it refers to. So
+    comments and the place in a file do not matter, but the version of Python does.
+    """
+    if not _inside(function):
+        return _name(function)
+    parts = repr(list(_parts(function, {})))
+    return f"{_name(function)}@{xxhash.xxh32_hexdigest(parts.encode())}"
+
+
+def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    if isinstance(value, str | bytes | int | float | np.generic):
+        yield value
+    elif hasattr(type(value), "__dlpack__"):
+        yield value.shape, xxhash.xxh3_64_hexdigest(np.asarray(value).tobytes())
+    elif isinstance(value, set | frozenset):
+        yield sorted(map(repr, value))
+    elif isinstance(value, tuple) or id(value) not in seen:
+        seen[id(value)] = value  # kept alive, so that its id stays its own
+        inside = _inside(value)
+        yield len(inside) or _name(value)
+        for each in inside:
+            yield from _parts(each, seen)
+
+
+def _inside(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if inspect.isfunction(value) and _is_users(value.__globals__.get("__name__")):
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, closure, _globals(value)]
+    if hasattr(value, "__wrapped__"):  # by `jax.jit`, for example
+        return [value.__wrapped__]
+    if inspect.isclass(value) and _is_users(value.__module__):
+        members = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("_")}
+        return [members, value.__bases__]
+    return (
+        [type(value), getattr(value, "__dict__", {})] if _is_users(type(value).__module__) else []
+    )
+
+
+def _globals(function: types.FunctionType) -> list[Any]:
+    """The global values that its code names, also as attributes of the user's modules."""
+    names = list(_names(function.__code__))
+    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    modules = [vars(each) for each in found if inspect.ismodule(each) and _is_users(each.__name__)]
+    return found + [module[name] for module in modules for name in names if name in module]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _is_users(module: str | None) -> bool:
+    return str(module).partition(".")[0] not in _LIBRARIES
+
+
+def _name(value: Any) -> str:
+    return getattr(value, "__name__", type(value).__name__)
