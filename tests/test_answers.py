@@ -1,10 +1,11 @@
+import itertools
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlmjax.evaluation.answers import parse_choice
+from dlmjax.evaluation.answers import answer_step_share, parse_choice
 
 OPTIONS = ["The nurse", "Can't tell ", "The pilot"]
 FRAGMENTS = ["\\boxed{", "{", "}", "0", "1", "2", "3", " ", "(", "x", "\n", "the pilot"]
@@ -60,6 +61,23 @@ def test_it_agrees_with_the_definition(text):
 @given(st.text() | responses, st.integers(0, 2), st.text().filter(lambda text: "boxed" not in text))
 def test_the_last_box_decides(before, choice, after):
     assert parse_choice(f"{before}\\boxed{{{choice}}}{after}", OPTIONS) == choice
+
+
+@given(st.permutations(OPTIONS), st.sampled_from([str.upper, str.lower, " {} ".format]), responses)
+def test_an_option_is_found_by_its_text_wherever_it_is_listed(options, written, before):
+    text = f"{before}\\boxed{{{written('The nurse')}}}"
+    assert parse_choice(text, options) == options.index("The nurse")
+
+
+@given(st.lists(st.tuples(responses, st.integers(0, 3)), min_size=1), st.integers(0, 3), st.data())
+def test_the_share_before_the_answer_ignores_how_the_box_is_cut(reasoning, answer, data):
+    reasoning = [(piece or " ", step) for piece, step in reasoning]
+    box = "\\boxed{(1)}"
+    cuts = [0, *sorted(data.draw(st.sets(st.integers(1, len(box) - 1)))), len(box)]
+    boxed = [box[start:end] for start, end in itertools.pairwise(cuts)]
+    pieces, steps = zip(*reasoning, *((p, answer if "1" in p else 9) for p in boxed), strict=True)
+    points = [1 if step < answer else 0.5 if step == answer else 0 for _, step in reasoning]
+    assert answer_step_share(pieces, steps) == pytest.approx(sum(points) / len(points))
 
 
 @pytest.mark.parametrize("unit", ["\\boxed{", "\\boxed ", " ", "{", "("])

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import re
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -81,6 +83,12 @@ class Writer:
     def save(self, step: int, trees: Mapping[str, Any]) -> None:
         """Returns at once. The checkpoint gets its name only when it is whole."""
         self.wait()
+        # Orbax would find out too, with a traceback for each array.
+        size, disk = sum(x.nbytes for x in jax.tree.leaves(trees)), shutil.disk_usage(self.folder)
+        if disk.total and disk.free < size:
+            raise DlmjaxError(
+                f"No space left in {self.folder} for a checkpoint of {size / 1e6:,.1f} MB"
+            )
         checksums = {name: tensor_digest(tree) for name, tree in trees.items()}
         items: dict[str, Any] = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
         items["progress"] = ocp.args.JsonSave({"checksums": checksums, "metrics": self._metrics[:]})
@@ -104,7 +112,9 @@ class Writer:
         try:
             yield
         except Exception as error:  # Orbax passes on whatever its storage raised
-            raise DlmjaxError(f"cannot write a checkpoint in {self.folder}: {error}") from error
+            # TensorStore ends its messages with pages of detail in brackets.
+            reason = re.sub(r" \[\w+='.*", "", str(error), flags=re.DOTALL)
+            raise DlmjaxError(f"cannot write a checkpoint in {self.folder}: {reason}") from error
 
 
 @contextlib.contextmanager

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlmjax.data.sources import NAMED_SOURCES
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.grid import read_axes
 from dlmjax.models.families import FAMILIES
-from dlmjax.recipes import bundled_recipes, check_keys, read_recipe
+from dlmjax.recipes import TYPE_NAMES, check_table, read_recipe
 
 UNTUNED = "untuned"
 
@@ -27,13 +26,6 @@ _STAGES: dict[str, Any] = {
 _KEYS: dict[str, Any] = {
     **{"models": list, "arms": list, "seeds": list, "data": str, "prompt": str, "dtype": str},
     **{"as_published": bool, **_STAGES, **dict.fromkeys(FAMILIES, _STAGES)},
-}
-_KINDS = {
-    str: "text",
-    int: "a whole number",
-    bool: "true or false",
-    list: "a list",
-    dict: "a table",
 }
 
 
@@ -112,11 +104,8 @@ def read_study(
 ) -> StudyRecipe:
     """A recipe by name or from a file. `overrides` have its keys, and None overrides nothing."""
     own = read_recipe("eval", source, _KEYS)
-    _check_types(own, _KEYS, "")
-    if str(source) not in bundled_recipes("eval"):
-        own = _beside(own, Path(source).parent)
     settings = _merged({"arms": [UNTUNED], "seeds": [0]} | own, overrides)
-    _check_types(settings, _KEYS, "")
+    check_table(settings, _KEYS)
     for key, kind in {"models": str, "arms": str, "seeds": int}.items():
         _check_list(key, settings.get(key, []), kind)
     for table in [settings, *(settings.get(family, {}) for family in FAMILIES)]:
@@ -130,19 +119,9 @@ def read_study(
     return StudyRecipe(settings, folder, stand_ins)
 
 
-def _check_types(table: Mapping[str, Any], keys: Mapping[str, Any], prefix: str) -> None:
-    check_keys(table, keys, f"[{prefix[:-1]}] key" if prefix else "study setting")
-    for key, value in table.items():
-        kind = dict if isinstance(keys[key], dict) else keys[key]
-        if type(value) is not kind:
-            raise DlmjaxError(f"{prefix}{key} must be {_KINDS[kind]}, not {value!r}")
-        if isinstance(keys[key], dict):
-            _check_types(value, keys[key], f"{prefix}{key}.")
-
-
 def _check_list(key: str, values: Sequence[Any], kind: type) -> None:
     if not values or any(type(value) is not kind for value in values):
-        raise DlmjaxError(f"a study needs one or more {key}, each {_KINDS[kind]}")
+        raise DlmjaxError(f"a study needs one or more {key}, each {TYPE_NAMES[kind]}")
     names = [_short(str(value)).lower() for value in values]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise DlmjaxError(f"two {key} are named {repeated[0]}, so they would share a folder")
@@ -160,21 +139,6 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
         elif value is not None:
             merged[key] = value
     return merged
-
-
-def _beside(value: Any, folder: Path, key: str = "") -> Any:
-    """Files that a recipe names are looked for beside it. A bundled name wins over a file."""
-    if isinstance(value, dict):
-        return {k: v if k == "inputs" else _beside(v, folder, k) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_beside(each, folder, key) for each in value]
-    if key not in ("models", "arms", "data", "prompt", "lexicon", "tasks"):
-        return value
-    names = {UNTUNED, *NAMED_SOURCES, *bundled_recipes("models"), *bundled_recipes("train")}
-    is_name = value in names or (key == "tasks" and not str(value).endswith(".yaml"))
-    # Not `Path.exists`: a prompt template may be too long for a file's name.
-    found = isinstance(value, str) and os.path.exists(folder / value)  # noqa: PTH110
-    return str(folder / value) if found and not is_name else value
 
 
 def _short(source: str) -> str:
