@@ -149,7 +149,7 @@ class Parts:
     def read(self, columns: Sequence[str]) -> pa.Table:
         """These columns of every readable part, oldest part first."""
         tables = [self._conformed(self.schema.empty_table(), columns)]
-        for path in self._paths():
+        for path in self.paths():
             if (table := self._read_part(path, columns)) is None:
                 notice(f"{path} is damaged and is left out; resume the run to compute it again")
             else:
@@ -159,7 +159,7 @@ class Parts:
     def set_aside_damaged(self) -> None:
         """Rename the parts that fail their checksums, so that their rows count as missing."""
         remove_partial_files(self.folder)
-        for path in self._paths():
+        for path in self.paths():
             if self._read_part(path, self.schema.names) is None:
                 aside = path.replace(path.with_name(f"_{path.name}.damaged"))
                 notice(f"{path} is damaged: set aside as {aside.name}; its rows are computed again")
@@ -175,7 +175,7 @@ class Parts:
     def _new_path(self) -> Path:
         return self.folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:8]}.parquet"
 
-    def _paths(self) -> list[Path]:
+    def paths(self) -> list[Path]:
         return sorted(self.folder.glob("[!._]*.parquet"))
 
     def _read_part(self, path: Path, columns: Sequence[str]) -> pa.Table | None:
