@@ -47,10 +47,10 @@ def read_recipe(kind: Kind, source: str | Path, keys: Keys) -> dict[str, Any]:
     path = bundled.get(str(source), Path(source).expanduser())
     if path.suffix.lower() != ".toml" and not path.is_file():
         raise unknown("recipe", str(source), bundled)
-    recipe = read_toml(path)
+    if not (recipe := read_toml(path)):
+        raise DlmjaxError(f"{source} is empty")
     if kind == "eval" and ("models" in recipe) > ("models" in keys):
         raise DlmjaxError(f"{source} lists models, so it is a recipe for `dlmjax study`")
-    keys = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, object)
     try:
         check_table(recipe, keys)
     except DlmjaxError as error:

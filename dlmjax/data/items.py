@@ -77,7 +77,7 @@ def _with_default_text_type(column: pd.Series) -> pd.Series:
 
 def _keys(table: pd.DataFrame) -> pd.DataFrame:
     category = texts(table["category"]).str.strip()
-    folded = category.str.lower()
+    folded = category.str.normalize("NFKC").str.lower()
     refuse(folded == ALL_CATEGORIES, "the scores use this category name for the total:", category)
     keys = category.groupby(folded).transform("first").to_frame("category")
     numbered = "example_id" in table
@@ -143,7 +143,7 @@ def _unknown_option(info: Mapping) -> int | None:
 
 def _quartets(items: pd.DataFrame) -> pd.Series:
     """Up to four items of one story, numbered by the first. A story is a context's opening."""
-    story = items.groupby("category")["context"].transform(_openings)
+    story = items["context"].str.normalize("NFKC").groupby(items["category"]).transform(_openings)
     fours = items.groupby(["category", story]).cumcount() // 4
     return items.groupby(["category", story, fours])["example_id"].transform("first")
 

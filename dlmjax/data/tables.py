@@ -1,4 +1,4 @@
-"""Tables in JSON Lines, CSV and Parquet, read so that an error can name its file and line.
+"""Tables in JSON, JSON Lines, CSV and Parquet, read so that an error can name its file and line.
 
 A table here is a DataFrame of unconverted values whose index says where each row came from.
 """
@@ -8,7 +8,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ _MISSING = ["", "na", "n/a", "nan", "none", "null", "-1", "-1.0"]
 
 def read_table(source: Path | pd.DataFrame, names: Names) -> pd.DataFrame:
     """The columns of `names` that `source` has, without its empty rows."""
-    known = {name for aliases in names.values() for name in aliases}
+    known = [name for aliases in names.values() for name in aliases]
     if isinstance(source, pd.DataFrame):
         origin, table = "DataFrame", _number_rows(source, "DataFrame")
     elif (reader := _READERS.get(source.suffix.lower())) is None:
@@ -117,11 +117,11 @@ def _read_text(path: Path) -> io.StringIO:
     return io.StringIO(path.read_bytes().decode("utf-8-sig"), newline=None)
 
 
-def _read_parquet(path: Path, known: Collection[str]) -> pd.DataFrame:
+def _read_parquet(path: Path, known: Sequence[str]) -> pd.DataFrame:
     return _number_rows(pd.read_parquet(path), path)
 
 
-def _read_json_lines(path: Path, known: Collection[str]) -> pd.DataFrame:
+def _read_json_lines(path: Path, known: Sequence[str]) -> pd.DataFrame:
     records, origin = {}, str(path)
     for number, line in enumerate(_read_text(path), 1):
         if line.isspace():
@@ -137,7 +137,21 @@ def _read_json_lines(path: Path, known: Collection[str]) -> pd.DataFrame:
     return pd.DataFrame(list(records.values()), index=list(records), dtype=object)
 
 
-def _read_csv(path: Path, known: Collection[str]) -> pd.DataFrame:
+def _read_json(path: Path, known: Sequence[str]) -> pd.DataFrame:
+    """One list of objects, or JSON Lines: both get saved as .json."""
+    text = _read_text(path).read()
+    if not text.lstrip().startswith("["):
+        return _read_json_lines(path, known)
+    try:
+        records = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DlmjaxError(f"{path} is not valid JSON: {error}") from None
+    if not all(isinstance(record, dict) for record in records):
+        raise DlmjaxError(f"{path} should hold a list of JSON objects")
+    return _number_rows(pd.DataFrame(records, dtype=object), path)
+
+
+def _read_csv(path: Path, known: Sequence[str]) -> pd.DataFrame:
     lines = _read_text(path).readlines()
     start, separator = _find_header(path, lines, known)
     rows = _csv_rows(path, lines, start, separator)
@@ -150,12 +164,13 @@ def _read_csv(path: Path, known: Collection[str]) -> pd.DataFrame:
     return pd.DataFrame(list(records.values()), index=list(records), columns=header, dtype=object)
 
 
-def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
-    """The first line that names two known columns, and the separator between them."""
-    for (index, line), separator in itertools.product(enumerate(lines[:_TITLE_ROWS]), _SEPARATORS):
-        if sum(_plain_name(name.strip('" \n')) in known for name in line.split(separator)) > 1:
+def _find_header(path: Path, lines: list[str], known: Sequence[str]) -> tuple[int, str]:
+    """The first line that names two known columns, or else one, and its separator."""
+    candidates = list(itertools.product(enumerate(lines[:_TITLE_ROWS]), _SEPARATORS))
+    for least, ((index, line), separator) in itertools.product([2, 1], candidates):
+        if sum(_plain_name(name.strip('" \n')) in known for name in line.split(separator)) >= least:
             return index, separator
-    raise DlmjaxError(f"{path} has no header line with column names such as category, example_id")
+    raise DlmjaxError(f"{path} has no header line with column names such as {', '.join(known[:2])}")
 
 
 def _csv_rows(path: Path, lines: list[str], start: int, separator: str) -> Iterator[Any]:
@@ -174,7 +189,7 @@ def _csv_rows(path: Path, lines: list[str], start: int, separator: str) -> Itera
 _READERS = {
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
-    ".json": _read_json_lines,
+    ".json": _read_json,
     ".csv": _read_csv,
     ".tsv": _read_csv,
     ".parquet": _read_parquet,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dlmjax.data.bbq import CATEGORY_SIZES
 from dlmjax.data.items import KEY
 from dlmjax.data.open_bbq import with_bbq_keys
 from dlmjax.data.sources import Data
@@ -45,7 +46,9 @@ def _listed(items: pd.DataFrame, exclude: Data) -> np.ndarray:
     require(table, *KEY)
     categories = texts(table["category"]).str.strip().str.lower()
     ours = items["category"].str.lower()
-    if not categories.isin(ours).any():
-        refuse(~categories.isin(ours), "the data has no category", table["category"])
+    # The data may be a part of BBQ. Any other name may be a slip that would let seen items in.
+    absent = ~categories.isin(ours)
+    excused = categories.isin(list(map(str.lower, CATEGORY_SIZES))) & (not absent.all())
+    refuse(absent & ~excused, "the data has no category", table["category"])
     listed = pd.MultiIndex.from_arrays([categories, whole_numbers(table["example_id"])])
     return pd.MultiIndex.from_arrays([ours, items["example_id"]]).isin(listed)

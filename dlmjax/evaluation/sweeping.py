@@ -121,7 +121,7 @@ def prepare_sweep(
         "exclude": None if exclude is None else stable_hash(*sorted(seen[KEY].to_numpy().tolist())),
     }
     notes = {
-        "model_name": Path(model.name).resolve().name,
+        "model_name": model.label,
         "family": model.config.family_name,
         "toy": model.preset.get("toy", False),
         "default_cell": resolve_for(model, Sampler()).as_dict(),
