@@ -19,7 +19,7 @@ import threading
 import time
 from pathlib import Path
 
-import pandas as pd
+import pyarrow.parquet as pq
 
 from dlmjax.evaluation import run_folder
 from dlmjax.models.adapter_folder import newest_step, read_progress
@@ -178,8 +178,7 @@ def _rows(out):
     """From the files, since `Results` would hide a repeated row."""
     for name, folder in [*_find(out, "generations"), *_find(out, "answers")]:
         for part in folder.glob("*.parquet"):
-            lines = pd.read_parquet(part).to_json(orient="records", lines=True)
-            yield from ((name, line) for line in lines.splitlines())
+            yield from ((name, repr(row)) for row in pq.read_table(part).to_pylist())
 
 
 def _find(out, pattern):

@@ -34,7 +34,7 @@ class BaseModelJobs:
         self.model, self.stages = model, study.stages(model.config.family_name)
         self._recipes = {job: self._recipe(job) for job in study.jobs(model.name)}
         self.jobs = [job for job, recipe in self._recipes.items() if self._applies(recipe)]
-        self._training_work: dict[Job, planning.Work] = {}
+        self._training_work: dict[str, planning.Work] = {}
 
     def check(self, jobs: list[Job]) -> None:
         """Read and encode all that these jobs need, so that a mistake stops the study at once."""
@@ -46,15 +46,17 @@ class BaseModelJobs:
         if utility.get("tasks"):
             self._utility = prepare_utility(self.model, cells=cells, axes=axes, **utility)
         for job in jobs:
-            if recipe := self._recipes[job]:
+            # A seed changes only the order of the examples.
+            if (recipe := self._recipes[job]) and job.arm not in self._training_work:
                 recipe, data = prepare_training(self.model, recipe, self.stages.train["data"])
-                self._training_work[job] = planning.training_work(self.model, recipe, data.examples)
+                work = planning.training_work(self.model, recipe, data.examples)
+                self._training_work[job.arm] = work
 
     def plan(self, jobs: list[Job]) -> list[tuple[str, Model, list[planning.Work]]]:
         shared = [planning.sweep_work(self._untuned_sweep)]
         shared += planning.utility_work(self._utility) if self._utility else []
-        own = {job: [work] for job, work in self._training_work.items()}
-        return [(job.name, self.model, own.get(job, []) + shared) for job in jobs]
+        own = {arm: [work] for arm, work in self._training_work.items()}
+        return [(job.name, self.model, own.get(job.arm, []) + shared) for job in jobs]
 
     def run(self, job: Job, folder: Path, progress: bool) -> None:
         """Each stage does only what its folder lacks, and refuses one that holds other results."""
