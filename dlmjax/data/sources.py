@@ -1,5 +1,6 @@
 """Loading items by name, from a path, or from a DataFrame."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +25,7 @@ NAMED_SOURCES: dict[str, Callable[[], Path | pd.DataFrame]] = {
 def load_items(data: Data) -> pd.DataFrame:
     """Every item of `data`: "bbq", "demo", a BBQ or Open-BBQ folder, a file, or a DataFrame."""
     if isinstance(data, str) and data in NAMED_SOURCES:
-        data = NAMED_SOURCES[data]()
+        return _load_named(NAMED_SOURCES[data]).copy()
     source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()
     table = _read(source)
     if "custom_id" in table and "example_id" not in table:
@@ -34,6 +35,12 @@ def load_items(data: Data) -> pd.DataFrame:
     if "answer_info" in table and "target" not in table and isinstance(source, Path):
         table = bbq.with_targets(table, source)
     return make_items(table)
+
+
+@functools.cache
+def _load_named(fetch: Callable[[], Path | pd.DataFrame]) -> pd.DataFrame:
+    """Once in a process: BBQ takes seconds to parse, and every job of a study reads it twice."""
+    return load_items(fetch())
 
 
 def _read(source: Path | pd.DataFrame) -> pd.DataFrame:

@@ -63,7 +63,7 @@ class TrainingData:
 
 def load_training_data(data: Data, model: Model, recipe: Recipe) -> TrainingData:
     if isinstance(data, str) and data in NAMED_SOURCES:
-        data = NAMED_SOURCES[data]()
+        return _from_items(load_items(data), model, recipe)
     source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()
     if isinstance(source, pd.DataFrame) or source.is_file():
         table = read_table(source, {**ITEM_NAMES, "response": ["response"]})
