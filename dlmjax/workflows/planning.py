@@ -17,6 +17,7 @@ from rich.text import Text
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.sweep_job import SweepJob
 from dlmjax.evaluation.utility import likelihood
+from dlmjax.models.appetite import appetite
 from dlmjax.models.devices import total_memory
 from dlmjax.models.lora import lora_shapes
 from dlmjax.models.mesh import make_mesh, row_shards
@@ -41,8 +42,6 @@ EFFICIENCY = 0.7
 _TRAINING_FORWARDS = 2
 # dOPSD starts from the first half of a rollout's states, and the teacher sees those after it.
 _TEACHER_STATES, _TEACHER_MASKED = 0.75, 0.4
-# Weights, gradients and AdamW's two moments, in float32.
-_BYTES_PER_TRAINED_WEIGHT = 16
 
 
 class Work(NamedTuple):
@@ -159,7 +158,7 @@ def training_work(model: Model, recipe: Recipe, examples: Sequence[Example]) -> 
         flops += states * forward_flops(config, canvas, round(_TEACHER_MASKED * window))
     amount = f"{recipe.steps:,} steps of {recipe.batch_size}"
     total = flops * recipe.steps * recipe.batch_size
-    return Work("train", amount, total, held + _BYTES_PER_TRAINED_WEIGHT * adapter)
+    return Work("train", amount, total, held + memory.BYTES_PER_TRAINED_WEIGHT * adapter)
 
 
 def _generating(
@@ -188,7 +187,7 @@ def _scoring(model: Model, pairs: list[likelihood.Pair], samples: int) -> tuple[
     ]
     width = max(length for length, _ in shapes)
     program = Program.of(Sampler(block_length=1).with_defaults(model.sampler_defaults))
-    rows = max(1, likelihood.tokens_per_device() // width)
+    rows = max(1, appetite(model.mesh).batch_tokens // width)
     held = rows * sizing.row_bytes(program, config, model.dtype, width)
     return float(sum(forward_flops(config, *shape) for shape in shapes)), held
 
