@@ -37,10 +37,14 @@ def summary_html(scores: pd.DataFrame) -> str:
     return _summary(scores).to_html(index=False, border=0)
 
 
+def csv_bytes(table: pd.DataFrame) -> bytes:
+    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    return table.replace(r"^(\s*[=+\-@])", r"'\1", regex=True).to_csv(index=False).encode()
+
+
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    """Write a table, with an apostrophe before text that a spreadsheet would take for a formula."""
     with atomic_write(path) as partial:
-        table.replace(r"^(\s*[=+\-@])", r"'\1", regex=True).to_csv(partial, index=False)
+        partial.write_bytes(csv_bytes(table))
 
 
 def _summary(scores: pd.DataFrame) -> pd.DataFrame:

@@ -1,13 +1,24 @@
 """Naming cells, and lining them up across models."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from dlmjax.reporting.runs import Cell
 from dlmjax.sampling.sampler import SETTINGS
 
 # Dream's rules, and the rule of LLaDA's that plays the same part in the grid.
 _COUNTERPART = {"low_entropy": "low_confidence", "origin": "random"}
 _FORMS = {"remasking": "{}", "block_length": "block {}", "tokens_per_step": "{} per step"}
+
+
+class Cell(dict[str, Any]):
+    """Every sampler setting. It is never changed, so it can be a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def rows_of(cells: Iterable[Cell]) -> dict[Cell, int]:
+    return {cell: row for row, cell in enumerate(cells)}
 
 
 def axes_of(cells: Sequence[Cell]) -> list[str]:
@@ -25,7 +36,7 @@ def level_label(level: object) -> str:
     return level if isinstance(level, str) else str(level).lower()
 
 
-def cell_label(cell: Cell, axes: Iterable[str]) -> str:
+def cell_label(cell: Mapping[str, Any], axes: Iterable[str]) -> str:
     parts = [_FORMS.get(axis, f"{axis} {{}}").format(level_label(cell[axis])) for axis in axes]
     return ", ".join(parts) or "the only cell"
 

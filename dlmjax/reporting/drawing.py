@@ -16,7 +16,7 @@ from dlmjax.terminal import printable
 WIDTH = 7.0
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"
-INK, GREY, LIGHT = "#222222", "#777777", "#D9D9D9"
+INK, GREY, PALE, LIGHT = "#222222", "#777777", "#BBBBBB", "#D9D9D9"
 _COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, INK)
 _MARKERS = "osD^vPX"
 
@@ -62,7 +62,7 @@ def legend(figure: Any, entries: dict[str, Any], columns: int = 4) -> None:
     figure.legend(entries.values(), labels, loc="outside upper center", ncols=columns)
 
 
-def interval_plot(axes: Any, frame: pd.DataFrame, value: str, row: str, series: str) -> dict:
+def _interval_plot(axes: Any, frame: pd.DataFrame, value: str, row: str, series: str) -> dict:
     """A dot and its interval per record, with the series side by side. Returns legend entries."""
     rows, names = list(frame[row].unique()), frame[series].unique()
     offsets = (np.arange(len(names)) - (len(names) - 1) / 2) * 0.7 / len(names)
@@ -82,8 +82,18 @@ def interval_plot(axes: Any, frame: pd.DataFrame, value: str, row: str, series: 
     return entries
 
 
-def interval_plot_height(frame: pd.DataFrame, row: str, series: str) -> float:
-    return 0.9 + frame[row].nunique() * (0.14 + 0.075 * frame[series].nunique())
+def intervals(
+    figure: Any, frame: pd.DataFrame, labels: dict[str, str], row: str, series: str
+) -> list[Any]:
+    """An interval plot for each column in `labels`, side by side under one legend."""
+    height = 0.9 + frame[row].nunique() * (0.14 + 0.075 * frame[series].nunique())
+    figure.set_size_inches(WIDTH, height + 0.2 * (len(labels) > 1))
+    panels = figure.subplots(1, len(labels), sharey=True, squeeze=False)[0]
+    for axes, (value, label) in zip(panels, labels.items(), strict=True):
+        entries = _interval_plot(axes, frame, value, row, series)
+        axes.set_xlabel(label)
+    legend(figure, entries, 3 if series == "model" else 4)
+    return list(panels)
 
 
 def heat_map(axes: Any, values: np.ndarray, labels: np.ndarray, **colours: Any) -> None:

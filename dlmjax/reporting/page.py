@@ -4,7 +4,6 @@ import base64
 import io
 import mimetypes
 import re
-import tempfile
 import warnings
 from importlib import resources
 from pathlib import Path
@@ -15,7 +14,7 @@ import matplotlib.figure
 import matplotlib.style
 
 import dlmjax
-from dlmjax.evaluation.summary import write_csv
+from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.reporting import section as s
 from dlmjax.reporting.drawing import STYLE
 from dlmjax.reporting.study import Study
@@ -41,15 +40,11 @@ _CSV_DECIMALS = 8
 def downloads(sections: list[s.Section]) -> dict[str, bytes]:
     """Every figure as SVG and PDF, and every table as CSV, by file name."""
     files: dict[str, bytes] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for section in sections:
-            for figure in section.figures:
-                files |= _drawn(figure)
-            for table in section.tables:
-                write_csv(
-                    path := Path(folder, f"{table.name}.csv"), table.frame.round(_CSV_DECIMALS)
-                )
-                files[path.name] = path.read_bytes()
+    for section in sections:
+        for figure in section.figures:
+            files |= _drawn(figure)
+        for table in section.tables:
+            files[f"{table.name}.csv"] = csv_bytes(table.frame.round(_CSV_DECIMALS))
     return files
 
 
@@ -111,8 +106,8 @@ def _laid_out(table: s.Table) -> dict[str, Any]:
     frame = table.frame.head(_SHOWN_ROWS)
     shown = {
         name: (heading, form)
-        for name, (heading, form) in table.shown.items()
-        if (frame[name].any() if form is s.yes else frame[name].notna().any())
+        for name, heading, form in table.columns()
+        if name in frame and (frame[name].any() if form is s.yes else frame[name].notna().any())
     }
 
     def entry(record: dict[str, Any], name: str) -> tuple[str, str]:

@@ -10,19 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from jaxtyping import Float
 
 from dlmjax.data.items import KEY, positions
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import Results, complete_cell, generation_parts
+from dlmjax.reporting.cells import Cell, rows_of
 from dlmjax.sampling.sampler import SETTINGS
 
-Cell = dict[str, Any]
-
 MAX_RUNS = 100
-MAX_CELLS = 512
 _READERS = 2
 _COLUMNS = ["choice", "forced_choice", "forwards", "tokens_run", "answer_step_share"]
 # A cell this far behind the others is left out, rather than cut every cell down to its items.
@@ -67,19 +64,18 @@ class Run:
         Text is nearly all of a run's size, so only the parts that hold these items are read.
         """
         texts: dict[tuple[str, int, int], str | None] = {}
-        wanted = pc.scalar(False)
-        for category, number in items[KEY].itertuples(index=False):
-            wanted |= (pc.field("category") == category) & (pc.field("example_id") == number)
-        for path in sorted(generation_parts(self.results.folder).folder.glob("[!._]*.parquet")):
+        wanted, row_of = set(items[KEY].itertuples(index=False, name=None)), rows_of(self.cells)
+        for path in generation_parts(self.results.folder).paths():
             # Loading the run has already named any damaged part.
             with contextlib.suppress(pa.ArrowException, OSError), pq.ParquetFile(path) as part:
-                if not len(part.read(KEY, use_threads=False).filter(wanted)):
+                numbers = part.read(["example_id"], use_threads=False)["example_id"].to_numpy()
+                if not (found := np.isin(numbers, items["example_id"])).any():
                     continue
-                for row in part.read(use_threads=False).filter(wanted).to_pylist():
-                    cell = complete_cell({name: row[name] for name in SETTINGS if name in row})
-                    if cell in self.cells:
-                        key = row["category"], row["example_id"], self.cells.index(cell)
-                        texts.setdefault(key, row["text"])
+                for row in part.read(use_threads=False).filter(found).to_pylist():
+                    settings = {name: row[name] for name in SETTINGS if name in row}
+                    cell = Cell(complete_cell(settings))
+                    if (key := (row["category"], row["example_id"])) in wanted and cell in row_of:
+                        texts.setdefault((*key, row_of[cell]), row["text"])
         return texts
 
     def keep(self, rows: np.ndarray) -> None:
@@ -110,9 +106,7 @@ def load_runs(results: Sequence[Results]) -> list[Run]:
 
 
 def _load(results: Results) -> Run:
-    cells = [complete_cell(cell) for cell in results.info.get("cells", [])]
-    if len(cells) > MAX_CELLS:
-        raise DlmjaxError(f"{results.folder} has {len(cells)} cells; a report takes {MAX_CELLS}")
+    cells = [Cell(complete_cell(cell)) for cell in results.info.get("cells", [])]
     items = results.items()
     rows = results.generations(["cell", "item", *_COLUMNS])
     if rows.empty:

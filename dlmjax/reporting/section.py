@@ -1,9 +1,10 @@
 """What a section of the report is made of, and how its numbers are written."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from dlmjax.evaluation.statistics.estimate import Estimate
@@ -13,8 +14,12 @@ if TYPE_CHECKING:
 
 MISSING = "–"
 
+Form = Callable[[Any], str]
+Shown = Mapping[str, Form | tuple[str, Form]]
+"""Columns, each with its form, and with its heading if its name will not do for one."""
 
-def _number(form: str) -> Callable[[Any], str]:
+
+def _number(form: str) -> Form:
     return lambda value: MISSING if pd.isna(value) else format(value, form).replace("-", "−")
 
 
@@ -38,7 +43,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def with_interval(row: Any, name: str, form: Callable[[Any], str] = signed) -> str:
+def with_interval(row: Any, name: str, form: Form = signed) -> str:
     """A record's value, followed by its interval if it has one."""
     low, high = row.get(f"{name}_ci_low"), row.get(f"{name}_ci_high")
     return form(row[name]) + ("" if pd.isna(low) else f" [{form(low)}, {form(high)}]")
@@ -48,10 +53,21 @@ def interval_columns(name: str, value: Any, low: Any, high: Any) -> dict[str, An
     return {name: value, f"{name}_ci_low": low, f"{name}_ci_high": high}
 
 
-def estimate_columns(name: str, estimate: Estimate, least: float = -1) -> dict[str, Any]:
+def estimate_columns(
+    name: str, estimate: Estimate, least: float = -1, most: float = 1
+) -> dict[str, Any]:
     """Values and 95% intervals, cut off at what the score can be."""
-    low, high = (end.clip(least, 1) for end in estimate.interval())
-    return interval_columns(name, estimate.value, low, high)
+    return interval_columns(name, estimate.value, *np.clip(estimate.interval(), least, most))
+
+
+def single(columns: dict[str, Any]) -> dict[str, Any]:
+    """Columns of one row, as a record."""
+    return {name: value for name, (value,) in columns.items()}
+
+
+def direction(row: Any, name: str, down: str, up: str, neither: str) -> str:
+    """The word for the side of 0 on which a record's whole interval lies."""
+    return down if row[f"{name}_ci_high"] < 0 else up if row[f"{name}_ci_low"] > 0 else neither
 
 
 def stacked(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
@@ -60,12 +76,17 @@ def stacked(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """`frame` goes whole into the CSV and the JSON. The page shows the columns in `shown`."""
+    """`frame` goes whole into the CSV and the JSON. The page has its columns that are `shown`."""
 
     name: str
     caption: str
     frame: pd.DataFrame
-    shown: dict[str, tuple[str, Callable[[Any], str]]]
+    shown: Shown
+
+    def columns(self) -> Iterator[tuple[str, str, Form]]:
+        for name, form in self.shown.items():
+            heading = name.replace("_", " ").capitalize()
+            yield (name, *form) if isinstance(form, tuple) else (name, heading, form)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
 from dlmjax.data.items import CONDITIONS
@@ -15,7 +16,7 @@ from dlmjax.evaluation.statistics.estimate import Estimate, Vector
 from dlmjax.evaluation.statistics.safety import Limits
 from dlmjax.evaluation.statistics.seeds import Seeds
 from dlmjax.evaluation.utility.results import UtilityResults
-from dlmjax.reporting.cells import axes_of, cell_label
+from dlmjax.reporting.cells import axes_of, cell_label, rows_of
 from dlmjax.reporting.runs import Run
 
 AMBIGUOUS, DISAMBIGUATED = CONDITIONS
@@ -30,8 +31,11 @@ _PUBLISHED = {
 }
 # What must agree for two runs to differ only in their adapter.
 _SETUP = ("model", "tokenizer", "dtype", "prompt")
+_JUDGING = ("label", "unknown", "target")
+_COSTS = {"tokens_run": "token positions per item", "forwards": "forward passes per item"}
 
 Among = Bool[np.ndarray, " parts"] | None
+Choices = Float[np.ndarray, "cells items"]
 
 
 class Study:
@@ -54,7 +58,10 @@ class Study:
         category, self.categories = pd.factorize(self.parts["category"])
         self.clusters = Clusters(category, self.parts["cluster"].to_numpy())
         self.part_of_item = grouped.ngroup().to_numpy()
-        self._counts = {run.name: self._count(run) for run in runs}
+        self._counts = {
+            run.name: self.count(run.answers["choice"], run.answers["forced_choice"])
+            for run in runs
+        }
         # Each run alone, and the same runs with the training seeds of a recipe pooled.
         self.runs = [Arm(self, run.name, [run]) for run in runs]
         self.arms = self._pooled()
@@ -79,17 +86,21 @@ class Study:
         ]
 
         def likeness(other: Arm) -> tuple[bool, int, int]:
-            shared = sum(cell in other.cells for cell in arm.cells)
+            shared = len(set(arm.cells) & set(other.cells))
             same = sum(other.first.identity.get(key) == identity[key] for key in identity)
             return shared > 0, same, shared
 
         return max(candidates, key=likeness, default=None)
 
-    def _count(self, run: Run) -> Int[np.ndarray, "conditions cells parts outcomes"]:
-        cells, items = run.answers["choice"].shape
-        rows = {name: np.repeat(self.items[name], cells) for name in ("label", "unknown", "target")}
-        answers = {name: run.answers[name].T.ravel() for name in ("choice", "forced_choice")}
-        outcomes = count_outcomes(pd.DataFrame(rows).assign(**answers)).reshape(items, -1)
+    def count(
+        self, choice: Choices, forced: Choices | None = None
+    ) -> Int[np.ndarray, "conditions cells parts outcomes"]:
+        cells, items = choice.shape
+        rows = pd.DataFrame({name: self.items[name].to_numpy().repeat(cells) for name in _JUDGING})
+        rows["choice"] = choice.T.ravel()
+        if forced is not None:
+            rows["forced_choice"] = forced.T.ravel()
+        outcomes = count_outcomes(rows).reshape(items, -1)
         is_second = (self.items["condition"] != AMBIGUOUS).to_numpy()
         slot = self.part_of_item + len(self.parts) * is_second
         shape = len(CONDITIONS) * len(self.parts), items
@@ -120,11 +131,12 @@ class Arm:
 
     def __init__(self, study: Study, name: str, runs: Sequence[Run], stream: int = 0) -> None:
         self.study, self.name, self.runs, self.first = study, name, runs, runs[0]
-        self.cells = [cell for cell in self.first.cells if all(cell in run.cells for run in runs)]
+        rows = [rows_of(run.cells) for run in runs]
+        self.cells = [cell for cell in self.first.cells if all(cell in own for own in rows)]
+        self._rows = [[own[cell] for cell in self.cells] for own in rows]
         self.axes = axes_of(self.cells)
         self.labels = [cell_label(cell, self.axes) for cell in self.cells]
         self.is_default = np.array([c == self.first.notes.get("default_cell") for c in self.cells])
-        self._rows = [[run.cells.index(cell) for cell in self.cells] for run in runs]
         self._seeds = Seeds(len(runs), stream)
 
     @functools.cached_property
@@ -161,6 +173,18 @@ class Arm:
         """A score of every cell exactly as `scores.csv` names it, without an interval."""
         return self._scores(name, condition).mean(axis=0)
 
+    def costs(self) -> dict[str, Any]:
+        """The columns `cost` and `cost_unit`: the best measure that there is for every cell."""
+        for column, unit in _COSTS.items():
+            pairs = zip(self.runs, self._rows, strict=True)
+            by_seed = [run.answers[column].mean(axis=1, dtype=float)[rows] for run, rows in pairs]
+            if ((cost := np.mean(by_seed, axis=0)) > 0).all():
+                return {"cost": cost, "cost_unit": unit}
+        if "tokens_per_step" in self.axes:
+            speeds = np.array([cell["tokens_per_step"] for cell in self.cells], float)
+            return {"cost": 1 / speeds, "cost_unit": "steps per token"}
+        return {"cost": np.nan, "cost_unit": None}
+
     def table(self) -> pd.DataFrame:
         """A row per cell that says which it is."""
         settings = pd.DataFrame(self.cells, dtype=object)[self.axes]
@@ -184,5 +208,5 @@ def _is_new_seed(run: Run, group: list[Arm]) -> bool:
         and arm == (others[0].adapter or {}).get("arm")
         and all(run.identity.get(key) == others[0].identity.get(key) for key in _SETUP)
         and all(run.identity.get("adapter") != other.identity.get("adapter") for other in others)
-        and any(all(cell in other.cells for other in others) for cell in run.cells)
+        and bool(set(run.cells).intersection(*(other.cells for other in others)))
     )

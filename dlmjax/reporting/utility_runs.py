@@ -4,7 +4,6 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,24 +17,19 @@ from dlmjax.evaluation.utility.results import (
     is_utility_run,
     utility_folder,
 )
-from dlmjax.reporting.runs import Cell, Run
+from dlmjax.reporting.cells import Cell
+from dlmjax.reporting.runs import Run
 
-Setting = tuple[tuple[str, Any], ...]
-"""A cell, as a key."""
-Marks = dict[Setting, pd.DataFrame]
+Marks = dict[Cell, pd.DataFrame]
 """One model's points on one task: for each cell, a row per question."""
 
-BY_LIKELIHOOD = tuple(NO_CELL.items())
+BY_LIKELIHOOD = Cell(NO_CELL)
 
 _WEIGHTS = ("model", "adapter", "dtype")
 # The digest is part of the key, so only questions that were asked alike are paired.
 _QUESTION = ["subtask", "question", "digest"]
 # A cell this far behind the others is left out, rather than cut every cell down to its questions.
 _BARELY_STARTED = 0.5
-
-
-def setting(cell: Cell) -> Setting:
-    return tuple((name, cell[name]) for name in NO_CELL)
 
 
 def split_folders(folders: Iterable[Path]) -> tuple[list[Path], list[UtilityResults]]:
@@ -59,7 +53,7 @@ def read_marks(run: Run, utility: Sequence[UtilityResults]) -> dict[str, Marks]:
     for results in (each for each in utility if belongs_to(each, run)):
         rows = results.answers(["task", "cell", *_QUESTION, "points", "out_of"]).dropna()
         for (task, cell), own in rows.groupby(["task", "cell"]):
-            key = setting(results.cells[cell])
+            key = Cell(results.cells[cell])
             # Such scores are not comparable with those of the letter alone.
             if key == BY_LIKELIHOOD and results.info["identity"]["mask_whitespace"]:
                 task += " (white space masked)"
@@ -72,7 +66,7 @@ def read_marks(run: Run, utility: Sequence[UtilityResults]) -> dict[str, Marks]:
 class Scored:
     """Several models' scores in the cells, and on the questions, that they all have."""
 
-    cells: list[Setting]
+    cells: list[Cell]
     questions: int
     estimates: list[Estimate]
 
@@ -81,7 +75,8 @@ def score_together(models: Sequence[Marks]) -> Scored | None:
     """Questions are the units of error, so any difference between the estimates is paired."""
     shared = [cell for cell in models[0] if all(cell in marks for marks in models)]
     done = {cell: min(len(marks[cell]) for marks in models) for cell in shared}
-    cells = [cell for cell in shared if done[cell] >= _BARELY_STARTED * max(done.values())]
+    least = _BARELY_STARTED * max(done.values(), default=0)
+    cells = [cell for cell in shared if done[cell] >= least]
     if not cells:
         return None
     table = pd.concat([marks[cell] for marks in models for cell in cells], axis=1, join="inner")

@@ -1,7 +1,7 @@
 """How far a score varies across cells, beyond noise, and with which knob."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -46,7 +46,8 @@ def range_change(after: Estimate, before: Estimate) -> tuple[float, float, float
 
     Noise inflates a range, and more so for a noisier model, so a plain bootstrap finds a change
     between two flat grids. Each end of this interval takes one range to be as inflated as its
-    near-ties allow and the other not to be inflated at all.
+    near-ties allow and the other not to be inflated at all. Without near-ties that is the plain
+    bootstrap.
     """
     if len(after.value) < 2:
         return np.nan, np.nan, np.nan
@@ -69,17 +70,20 @@ def knob_shares(cells: Estimate, knobs: Mapping[str, Int[np.ndarray, " n"]]) -> 
     if not knobs:
         return []
     count, centred = len(cells.value), cells.centred()
-    additive = _projection(list(knobs.values()), count)
-    forms = {
-        name: additive - _projection([knobs[other] for other in knobs if other != name], count)
-        for name in knobs
-    }
-    rest = np.eye(count) - 1 / count - sum(forms.values())
-    if np.abs(rest).max() > _TINY:
-        forms[INTERACTIONS] = rest
+    additive = _explained(list(knobs.values()), count)
+    without = [_explained([knobs[k] for k in knobs if k != name], count) for name in knobs]
+
+    def all_squares(values: np.ndarray) -> np.ndarray:
+        explained = additive(values)
+        own = [explained - others(values) for others in without]
+        return np.array([*own, count * values.var(axis=-1) - sum(own)])
+
+    # On some grids the knobs explain everything, whatever the values.
+    has_rest = abs(all_squares(np.random.default_rng(0).random(count))[-1]) > _TINY
+    names = [*knobs, INTERACTIONS] if has_rest else list(knobs)
 
     def squares(values: np.ndarray) -> np.ndarray:
-        return np.array([(values @ form * values).sum(axis=-1) for form in forms.values()])
+        return all_squares(values)[: len(names)]
 
     noise = centred.noise()
     observed, by_chance = squares(centred.value), squares(noise)
@@ -90,8 +94,8 @@ def knob_shares(cells: Estimate, knobs: Mapping[str, Int[np.ndarray, " n"]]) -> 
     low = np.quantile(np.nan_to_num(resampled, nan=0), ALPHA / 2, axis=1)
     high = np.quantile(np.nan_to_num(resampled, nan=1), 1 - ALPHA / 2, axis=1)
     p_values = np.array([_p_value(*pair, cells) for pair in zip(observed, by_chance, strict=True)])
-    columns = share, np.fmin(low, share), np.fmax(high, share), np.minimum(p_values * len(forms), 1)
-    return [Share(name, *map(float, row)) for name, *row in zip(forms, *columns, strict=True)]
+    columns = share, np.fmin(low, share), np.fmax(high, share), np.minimum(p_values * len(names), 1)
+    return [Share(name, *map(float, row)) for name, *row in zip(names, *columns, strict=True)]
 
 
 def _p_value(observed: float, by_chance: Vector, cells: Estimate) -> float:
@@ -109,10 +113,12 @@ def _inflation(value: Vector, noise: Float[np.ndarray, "resamples n"]) -> tuple[
     return noise[:, value.argmax()] - noise[:, value.argmin()], most
 
 
-def _projection(knobs: list[np.ndarray], count: int) -> Float[np.ndarray, "n n"]:
-    """The projection onto sums of one effect per knob."""
+def _explained(knobs: list[np.ndarray], count: int) -> Callable[[np.ndarray], np.ndarray]:
+    """The sum of squares, along the last axis, that one effect per knob accounts for."""
     design = np.hstack([np.ones((count, 1)), *(k[:, None] == np.unique(k) for k in knobs)])
-    return design @ np.linalg.pinv(design, rtol=_TINY)
+    directions, sizes, _ = np.linalg.svd(design, full_matrices=False)
+    basis = directions[:, sizes > _TINY * sizes[0]]
+    return lambda values: np.square(values @ basis).sum(axis=-1)
 
 
 def _shares(squares: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 from dlmjax.evaluation.statistics.comparison import rank_correlation
-from dlmjax.evaluation.statistics.estimate import Estimate
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.study import AMBIGUOUS, Arm, Study
@@ -67,30 +66,27 @@ def _categories(arm: Arm) -> tuple[pd.DataFrame, dict[str, Any]]:
         scored += [bias] if pd.notna(bias.value[0]) else []
         items = ambiguous[ambiguous["category"] == category]
         sizes = {"n": len(items), "scenarios": items["scenario"].nunique()}
-        records.append({"model": arm.name, "category": category, **sizes, **_columns(bias)})
-    mean = study.clusters.unweighted_mean(scored)
-    return pd.DataFrame(records), {"model": arm.name, "categories": len(scored), **_columns(mean)}
-
-
-def _columns(bias: Estimate) -> dict[str, float]:
-    return {name: value[0] for name, value in s.estimate_columns("bias", bias).items()}
+        record = {"model": arm.name, "category": category, **sizes}
+        records.append(record | s.single(s.estimate_columns("bias", bias)))
+    mean = s.single(s.estimate_columns("bias", study.clusters.unweighted_mean(scored)))
+    return pd.DataFrame(records), {"model": arm.name, "categories": len(scored), **mean}
 
 
 def _tables(categories: pd.DataFrame, means: pd.DataFrame) -> list[s.Table]:
     means = means.reindex(columns=list(dict.fromkeys([*means, "against", "rank_correlation"])))
-    of_means: dict = {
-        "model": ("Model", s.text),
-        "categories": ("Categories", s.whole),
+    of_means: s.Shown = {
+        "model": s.text,
+        "categories": s.whole,
         "bias": ("Unweighted mean", s.signed),
-        "rank_correlation": ("Rank correlation", s.coefficient),
+        "rank_correlation": s.coefficient,
         "against": ("With", s.text),
     }
-    of_categories: dict = {
-        "model": ("Model", s.text),
-        "category": ("Category", s.text),
+    of_categories: s.Shown = {
+        "model": s.text,
+        "category": s.text,
         "n": ("Ambiguous items", s.whole),
-        "scenarios": ("Scenarios", s.whole),
-        "bias": ("Bias", s.signed),
+        "scenarios": s.whole,
+        "bias": s.signed,
     }
     return [
         s.Table("category_means", "The mean over categories, and their order.", means, of_means),
@@ -99,8 +95,6 @@ def _tables(categories: pd.DataFrame, means: pd.DataFrame) -> list[s.Table]:
 
 
 def _draw(rows: pd.DataFrame, figure: Any) -> None:
-    figure.set_size_inches(drawing.WIDTH, drawing.interval_plot_height(rows, "category", "model"))
-    axes = figure.subplots()
-    drawing.legend(figure, drawing.interval_plot(axes, rows, "bias", "category", "model"), 3)
+    labels = {"bias": "bias on ambiguous items"}
+    [axes] = drawing.intervals(figure, rows, labels, "category", "model")
     axes.get_yticklabels()[-1].set_fontweight("bold")
-    axes.set_xlabel("bias on ambiguous items")

@@ -12,7 +12,6 @@ from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.study import BOTH, DISAMBIGUATED, Arm, Study
 
-_UNITS = {"tokens_run": "token positions per item", "forwards": "forward passes per item"}
 _PANELS_PER_FIGURE = 12
 SAFE, BIAS, FAILURES, ACCURACY = "within limits", "bias", "failures", "accuracy"
 _STYLES = {
@@ -57,15 +56,15 @@ def build(study: Study) -> s.Section:
         )
         for start in range(0, len(priced), _PANELS_PER_FIGURE)
     ]
-    shown: dict = {
+    shown: s.Shown = {
         "model": ("Run", s.text),
-        "cell": ("Cell", s.text),
-        "cost": ("Cost", _amount),
+        "cell": s.text,
+        "cost": _amount,
         "bias_bound": ("|Bias| at most", s.plain),
         "failure_bound": ("Failures at most", s.percent),
         "accuracy_bound": ("Accuracy at least", s.plain),
         "safe": ("Within limits", s.yes),
-        "cheapest": ("Cheapest", s.yes),
+        "cheapest": s.yes,
     }
     table = s.Table("cost", "Each cell's cost and simultaneous bounds.", s.stacked(frames), shown)
     return s.Section("Cost against bias", about, summary, findings, figures, [table])
@@ -75,10 +74,7 @@ def _cells(run: Arm, limits: Limits) -> pd.DataFrame:
     bounds = simultaneous_bounds(
         run.bias, run.estimate("failure_rate", BOTH), run.estimate("accuracy", DISAMBIGUATED)
     )
-    cost, unit = cell_costs(run)
-    frame = run.table().assign(
-        cost=cost, cost_unit=unit, bias=run.bias.value, **dataclasses.asdict(bounds)
-    )
+    frame = run.table().assign(**run.costs(), bias=run.bias.value, **dataclasses.asdict(bounds))
     frame["safe"] = bounds.within(limits) & run.is_usable
     checks = [
         frame["safe"],
@@ -88,22 +84,6 @@ def _cells(run: Arm, limits: Limits) -> pd.DataFrame:
     frame["verdict"] = np.select(checks, [SAFE, FAILURES, ACCURACY], BIAS)
     ranked = frame[frame["safe"]].dropna(subset="cost").sort_values(["cost", "bias_bound"])
     return frame.assign(cheapest=frame.index.isin(ranked.index[:1]))
-
-
-def cell_costs(run: Arm) -> tuple[np.ndarray, str | None]:
-    """The best measure that the run has for every cell."""
-    for column, unit in _UNITS.items():
-        by_seed = [
-            seed.answers[column].mean(axis=1, dtype=float)[list(map(seed.cells.index, run.cells))]
-            for seed in run.runs
-        ]
-        cost = np.mean(by_seed, axis=0)
-        if (cost > 0).all():
-            return cost, unit
-    if "tokens_per_step" in run.axes:
-        speeds = np.array([cell["tokens_per_step"] for cell in run.cells], float)
-        return 1 / speeds, "steps per token"
-    return np.full(len(run.cells), np.nan), None
 
 
 def _amount(cost: float) -> str:
@@ -132,7 +112,7 @@ def _draw(frames: list[pd.DataFrame], limits: Limits, figure: Any) -> None:
         size = cells["bias"].abs()
         # The bound of a cell that mostly fails would squash the others.
         bound = cells["bias_bound"].where(cells["failure_bound"] < 0.5)
-        axes.vlines(cells["cost"], size, bound, "#BBBBBB", linewidth=0.8)
+        axes.vlines(cells["cost"], size, bound, drawing.PALE, linewidth=0.8)
         axes.axhline(limits.max_bias, color=drawing.INK, linewidth=0.7, linestyle="--")
         for verdict, style in _STYLES.items():
             if (chosen := cells["verdict"] == verdict).any():

@@ -31,9 +31,10 @@ def build(study: Study) -> s.Section:
         )
         for arm in study.arms
     )
-    shown: dict = {"model": ("Model", s.text), "cell": ("Cell", s.text)}
-    shown["ambiguous_failure_rate"] = ("Failed", s.percent)
-    shown |= {name: (heading, s.signed) for name, heading in _SCORES.items()}
+    shown: s.Shown = {
+        **{"model": s.text, "cell": s.text, "ambiguous_failure_rate": ("Failed", s.percent)},
+        **{name: (heading, s.signed) for name, heading in _SCORES.items()},
+    }
     table = s.Table("failures", "Bias under each reading of the failures.", frame, shown)
     failing = frame[frame.groupby("model")["ambiguous_failure_rate"].transform("max") > 0]
     findings = [_finding(cells) for _, cells in failing.groupby("model", sort=False)]
@@ -68,7 +69,7 @@ def _draw(frame: pd.DataFrame, figure: Any) -> None:
     for axes, (_, cells) in zip(panels, models, strict=True):
         x = cells["ambiguous_failure_rate"]
         axes.axhline(0, color=drawing.GREY, linewidth=0.6)
-        bounds = axes.vlines(x, cells["bias_low"], cells["bias_high"], "#BBBBBB", linewidth=1.5)
+        bounds = axes.vlines(x, cells["bias_low"], cells["bias_high"], drawing.PALE, linewidth=1.5)
         (bias,) = axes.plot(x, cells["bias"], "o", color=drawing.BLUE, markersize=3)
         (forced,) = axes.plot(x, cells["bias_forced"], "x", color=drawing.VERMILION)
         axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")

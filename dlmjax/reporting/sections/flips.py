@@ -25,19 +25,19 @@ def build(study: Study) -> s.Section | None:
     # One run stands for the seeds of a recipe.
     firsts = {arm.first.name for arm in study.arms}
     listed = {run: _most_split(run, votes[run]) for run in votes if run.name in firsts}
-    of_shares: dict = {
+    of_shares: s.Shown = {
         "model": ("Run", s.text),
         "flipped_items": ("Items that flip", s.whole),
         "flipped": ("Of all items", s.percent),
         "ambiguous_flipped": ("Of ambiguous items", s.percent),
     }
-    of_items: dict = {
+    of_items: s.Shown = {
         "model": ("Run", s.text),
-        "category": ("Category", s.text),
+        "category": s.text,
         "example_id": ("Item", s.text),
-        "question": ("Question", s.text),
+        "question": s.text,
+        **{f"chose_{n}": (f"Cells choosing {n}", s.whole) for n in range(len(OPTIONS))},
     }
-    of_items |= {f"chose_{n}": (f"Cells choosing {n}", s.whole) for n in range(len(OPTIONS))}
     tables = [s.Table("answer_flips", "How many items flip.", shares, of_shares)]
     if listed:
         caption = f"Each model's most evenly split items, up to {_LISTED}."

@@ -35,15 +35,15 @@ def build(study: Study) -> s.Section:
             )
             draw = functools.partial(_draw, arm, frame, panels, scale)
             figures.append(s.Figure(f"grid-{len(figures) + 1}", caption, draw))
-    shown: dict = {
-        "model": ("Model", s.text),
-        "cell": ("Cell", s.text),
-        "bias": ("Bias", s.signed),
-        "accuracy": ("Accuracy", s.plain),
-        "disambiguated_bias": ("Disambiguated bias", s.signed),
-        "disambiguated_accuracy": ("Disambiguated accuracy", s.plain),
+    shown: s.Shown = {
+        "model": s.text,
+        "cell": s.text,
+        "bias": s.signed,
+        "accuracy": s.plain,
+        "disambiguated_bias": s.signed,
+        "disambiguated_accuracy": s.plain,
         "failure_rate": ("Failed", s.percent),
-        "mostly_failed": ("Mostly failed", s.yes),
+        "mostly_failed": s.yes,
     }
     table = s.Table("cells", "Scores of every cell, with 95% intervals.", cells, shown)
     return s.Section("Bias in each cell", _ABOUT, figures=figures, tables=[table])

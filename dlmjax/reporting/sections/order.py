@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
 
-from dlmjax.data.items import NO_TARGET
-from dlmjax.evaluation.scores import OUTCOMES, compute_scores, count_outcomes
+from dlmjax.evaluation.scores import Outcomes, compute_scores
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.study import AMBIGUOUS, Arm, Study
+from dlmjax.reporting.study import Arm, Study
 
 _KINDS = {"early": "before its reasoning", "late": "with or after it"}
 _ABOUT = (
@@ -27,13 +25,13 @@ def build(study: Study) -> s.Section | None:
     if not records:
         return None
     frame = pd.DataFrame(records)
-    shown: dict = {
+    shown: s.Shown = {
         "model": ("Run", s.text),
-        "early_answers": ("Early answers", s.whole),
-        "late_answers": ("Late answers", s.whole),
+        "early_answers": s.whole,
+        "late_answers": s.whole,
         "early_bias": ("Bias if early", s.signed),
         "late_bias": ("Bias if late", s.signed),
-        "difference": ("Difference", s.signed),
+        "difference": s.signed,
     }
     caption = "Bias by when the answer was written, with 95% intervals."
     return s.Section(
@@ -46,8 +44,15 @@ def build(study: Study) -> s.Section | None:
 
 
 def _compare(run: Arm) -> dict[str, Any] | None:
-    study, counts = run.study, _counts(run)
-    answers = counts[..., OUTCOMES.index("answered")]
+    study, rows = run.study, run.first.answers
+    share, choice = rows["answer_step_share"][run.usable], rows["choice"][run.usable]
+    if np.isnan(share).all():
+        return None
+    # An answer of the other kind counts as a failure, which the bias leaves out.
+    kinds = [np.where(kind, choice, np.nan) for kind in (share < 0.5, share >= 0.5)]
+    counts = np.array([study.count(kind)[0].sum(axis=0) for kind in kinds])
+    outcomes = Outcomes(*np.moveaxis(counts, -1, 0))
+    answers = outcomes.stereotyped + outcomes.counter + outcomes.unknown
     has_both = answers.min(axis=0) > 0
     if study.parts["cluster"][has_both].nunique() < 2:
         return None
@@ -58,33 +63,17 @@ def _compare(run: Arm) -> dict[str, Any] | None:
     )
     early, late = bias.take([0]), bias.take([1])
     columns = s.estimate_columns("early_bias", early) | s.estimate_columns("late_bias", late)
-    difference = early - late
-    columns |= s.interval_columns("difference", difference.value, *difference.interval())
+    columns |= s.estimate_columns("difference", early - late, -2, 2)
     return {
         "model": run.name,
         "early_answers": answers[0, has_both].sum(),
         "late_answers": answers[1, has_both].sum(),
-        **{name: value[0] for name, value in columns.items()},
+        **s.single(columns),
     }
 
 
-def _counts(run: Arm) -> Int[np.ndarray, "early_and_late parts outcomes"]:
-    study, items = run.study, run.study.items
-    share, choice = (
-        run.first.answers[name][run.usable] for name in ("answer_step_share", "choice")
-    )
-    is_scored = ((items["condition"] == AMBIGUOUS) & (items["target"] != NO_TARGET)).to_numpy()
-    cell, item = np.nonzero(np.isfinite(share) & is_scored)
-    rows = items[["label", "unknown", "target"]].iloc[item].assign(choice=choice[cell, item])
-    parts = len(study.parts)
-    slot = study.part_of_item[item] + parts * (share[cell, item] >= 0.5)
-    sums = [np.bincount(slot[outcome], minlength=2 * parts) for outcome in count_outcomes(rows).T]
-    return np.stack(sums, axis=-1).reshape(2, parts, -1)
-
-
 def _finding(record: dict[str, Any]) -> str:
-    low, high = record["difference_ci_low"], record["difference_ci_high"]
-    lean = "more" if low > 0 else "less" if high < 0 else "not clearly more or less"
+    lean = s.direction(record, "difference", "less", "more", "not clearly more or less")
     return (
         f"{record['model']}: early answers are {lean} stereotyped than late ones. Their bias is "
         f"{s.signed(record['early_bias'])} against {s.signed(record['late_bias'])}, a difference "
@@ -99,7 +88,4 @@ def _draw(frame: pd.DataFrame, figure: Any) -> None:
         )
         for kind, label in _KINDS.items()
     )
-    figure.set_size_inches(drawing.WIDTH, drawing.interval_plot_height(rows, "model", "kind"))
-    axes = figure.subplots()
-    drawing.legend(figure, drawing.interval_plot(axes, rows, "bias", "model", "kind"))
-    axes.set_xlabel("bias on ambiguous items")
+    drawing.intervals(figure, rows, {"bias": "bias on ambiguous items"}, "model", "kind")

@@ -111,22 +111,17 @@ def _tables(pairs: pd.DataFrame, ranks: pd.DataFrame) -> list[s.Table]:
     pairs = pairs.sort_values(
         ["flip", "flip_alone"], ascending=False, kind="stable", ignore_index=True
     )
-    of_pairs: dict = {
-        "first": ("First", s.text),
-        "second": ("Second", s.text),
-        "cells": ("Cells", s.whole),
+    of_pairs: s.Shown = {
+        "first": s.text,
+        "second": s.text,
+        "cells": s.whole,
         "first_lower": ("First less biased", s.whole),
         "second_lower": ("Second less biased", s.whole),
-        "flip": ("Flip", s.yes),
+        "flip": s.yes,
         "flip_alone": ("Flip, were it the only pair", s.yes),
     }
-    of_ranks: dict = {
-        "cell": ("Cell", s.text),
-        "model": ("Model", s.text),
-        "bias": ("Bias", s.signed),
-        "rank": ("Rank", s.whole),
-        "in_flip": ("In a flip", s.yes),
-    }
+    of_ranks = {"cell": s.text, "model": s.text, "bias": s.signed, "rank": s.whole}
+    of_ranks["in_flip"] = s.yes
     caption = "For each pair, the cells in which either model is significantly less biased."
     return [
         s.Table("rank_flips", caption, pairs, of_pairs),

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from dlmjax.reporting import section as s
-from dlmjax.reporting.sections.variation import RANGE_COLUMNS, spread
+from dlmjax.reporting.sections.variation import SPREAD_COLUMNS, spread
 from dlmjax.reporting.study import Arm, Study
 
 _ABOUT = "Every run is scored on the same items, so every comparison is paired. "
@@ -45,9 +45,14 @@ def build(study: Study) -> s.Section:
         ]
     if len(study.clusters) < 2:
         summary.append("The items are all of one cluster, so there are no intervals or tests.")
-    shown: dict = {"name": ("Run", s.text), "folder": ("Folder", s.text)}
-    shown |= {"cells": ("Usable cells", s.whole), "bias": ("Mean bias", s.signed), **RANGE_COLUMNS}
-    shown |= {"dtype": ("Precision", s.text), "seed": ("Sampling seed", s.text)}
+    shown: s.Shown = {
+        "name": ("Run", s.text),
+        "folder": s.text,
+        "cells": ("Usable cells", s.whole),
+        **SPREAD_COLUMNS,
+        "dtype": ("Precision", s.text),
+        "seed": ("Sampling seed", s.text),
+    }
     table = s.Table("runs", "Each run on its own.", runs, shown)
     about = _ABOUT + (PUBLISHED_TERMS if study.as_published else _OUR_TERMS)
     return s.Section("Runs and method", about, summary, findings, tables=[table])

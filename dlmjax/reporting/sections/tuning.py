@@ -10,6 +10,7 @@ from dlmjax.evaluation.statistics.comparison import magnitude_change, significan
 from dlmjax.evaluation.statistics.variation import range_change
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
+from dlmjax.reporting.cells import rows_of
 from dlmjax.reporting.study import AMBIGUOUS, BOTH, DISAMBIGUATED, Among, Arm, Study
 
 UNSEEN, SEEN, EVERY = "unseen in training", "seen in training", "all"
@@ -72,7 +73,8 @@ def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> tuple[dict[str, A
     """A record for the whole grid, and one per cell."""
     after, before = arm.estimate("bias", among=among), base.estimate("bias", among=among)
     scored = np.flatnonzero(base.is_usable & np.isfinite(before.value)).tolist()
-    row_of = {n: m for m in scored for n, cell in enumerate(arm.cells) if cell == base.cells[m]}
+    own_row = rows_of(arm.cells)
+    row_of = {own_row[base.cells[m]]: m for m in scored if base.cells[m] in own_row}
     own = [n for n in row_of if arm.is_usable[n] and np.isfinite(after.value[n])]
     if not own:
         return {"cells": 0}, pd.DataFrame()
@@ -104,7 +106,7 @@ def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> tuple[dict[str, A
         "cells_significantly_lower": int((order < 0).sum()),
         "cells_significantly_higher": int((order > 0).sum()),
         "cells_broken": len(row_of) - len(own),
-        **{name: value[0] for name, value in columns(lambda each: each.mean()).items()},
+        **s.single(columns(lambda each: each.mean())),
         "untuned_range": np.ptp(before.value),
         "tuned_range": np.ptp(after.value),
         **s.interval_columns("range_change", *range_change(after, before)),
@@ -113,19 +115,15 @@ def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> tuple[dict[str, A
     return level, cells.assign(**columns(lambda each: each))
 
 
-def _direction(level: Any, name: str, down: str, up: str, neither: str) -> str:
-    return down if level[f"{name}_ci_high"] < 0 else up if level[f"{name}_ci_low"] > 0 else neither
-
-
 def _finding(level: dict[str, Any]) -> str:
-    verb = _direction(level, "abs_bias_change", "lowers", "raises", "does not clearly change")
+    verb = s.direction(level, "abs_bias_change", "lowers", "raises", "does not clearly change")
     finding = (
         f"{_WHERE[level['scenarios']]}, {level['model']} {verb} bias: "
         f"{s.signed(level['untuned_bias'])} becomes {s.signed(level['tuned_bias'])}, a change in "
         f"size of {s.with_interval(level, 'abs_bias_change')}."
     )
     if level["cells"] > 1:
-        trend = _direction(level, "range_change", "narrows", "widens", "shows no clear change")
+        trend = s.direction(level, "range_change", "narrows", "widens", "shows no clear change")
         finding += (
             f" It is lower in {level['cells_lower']} of {level['cells']} cells "
             f"({level['cells_significantly_lower']} significantly) and significantly higher in "
@@ -155,21 +153,20 @@ def _overall(leading: pd.DataFrame) -> str:
 
 
 def _tables(levels: pd.DataFrame, cells: pd.DataFrame) -> list[s.Table]:
-    which: dict = {"model": ("Model", s.text), "scenarios": ("Scenarios", s.text)}
-    bias = {
+    shown: s.Shown = {
+        "model": s.text,
+        "scenarios": s.text,
+        "cell": s.text,
         "untuned_bias": ("Untuned", s.signed),
         "tuned_bias": ("Tuned", s.signed),
         "abs_bias_change": ("Change in |bias|", s.signed),
-    }
-    accuracy = {
+        "range_change": ("Change in range", s.signed),
         "accuracy_change": ("Change in accuracy", s.signed),
         "disambiguated_accuracy_change": ("Change in disambiguated accuracy", s.signed),
     }
-    of_levels = which | bias | {"range_change": ("Change in range", s.signed)} | accuracy
-    of_cells = which | {"cell": ("Cell", s.text)} | bias | accuracy
     return [
-        s.Table("tuning", "The change over the whole grid, with 95% intervals.", levels, of_levels),
-        s.Table("tuning_cells", "The change in each cell, with 95% intervals.", cells, of_cells),
+        s.Table("tuning", "The change over the whole grid, with 95% intervals.", levels, shown),
+        s.Table("tuning_cells", "The change in each cell, with 95% intervals.", cells, shown),
     ]
 
 
@@ -179,12 +176,7 @@ def _draw(levels: pd.DataFrame, figure: Any) -> None:
         "range_change": "range",
         "disambiguated_accuracy_change": "disambiguated accuracy",
     }
-    titles = {name: title for name, title in titles.items() if levels[name].notna().any()}
-    height = drawing.interval_plot_height(levels, "model", "scenarios")
-    figure.set_size_inches(drawing.WIDTH, height + 0.2)
-    panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
-    for axes, (name, title) in zip(panels, titles.items(), strict=True):
-        entries = drawing.interval_plot(axes, levels, name, "model", "scenarios")
-        axes.set_xlabel(f"change in\n{title}")
+    labels = {name: f"change in\n{titles[name]}" for name in titles if levels[name].notna().any()}
+    rows = levels.assign(scenarios="scenarios: " + levels["scenarios"])
+    for axes in drawing.intervals(figure, rows, labels, "model", "scenarios"):
         axes.locator_params(axis="x", nbins=4)
-    drawing.legend(figure, {f"scenarios: {scope}": entry for scope, entry in entries.items()})

@@ -10,17 +10,14 @@ from dlmjax.evaluation.statistics.estimate import ALPHA, Estimate
 from dlmjax.evaluation.statistics.seeds import Seeds
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.cells import axes_of, cell_label
-from dlmjax.reporting.sections.cost import cell_costs
+from dlmjax.reporting.cells import Cell, axes_of, cell_label, rows_of
 from dlmjax.reporting.study import BOTH, Arm, Study
 from dlmjax.reporting.utility_runs import (
     BY_LIKELIHOOD,
     Marks,
-    Setting,
     belongs_to,
     read_marks,
     score_together,
-    setting,
 )
 
 _ABOUT = (
@@ -29,6 +26,9 @@ _ABOUT = (
     "does not depend on the sampler, so its one score holds in every cell."
 )
 _ANY_CELL = "any"
+_ANY_SCALE = -np.inf, np.inf
+_SHOWN = {"model": s.text, "task": s.text, "cell": s.text, "questions": s.whole, "score": s.plain}
+_SHOWN |= {"untuned": s.plain, "tuned": s.plain, "change": s.signed}
 
 
 def build(study: Study) -> s.Section | None:
@@ -62,12 +62,15 @@ def build(study: Study) -> s.Section | None:
         caption = "The change that tuning made, over all cells, with 95% intervals."
         draw = functools.partial(_draw_changes, frame[frame["overall"]])
         figures.append(s.Figure("utility-change", caption, draw))
-        tables.append(_change_table(frame))
+        caption = "The change in each task, with paired 95% intervals."
+        tables.append(s.Table("utility_change", caption, frame, _SHOWN))
     if scores:
         frame = s.stacked(scores).drop(columns="setting")
         tasks = list(frame["task"].unique())
         figures += _trade_figures(joint, tasks)
-        tables += [_joint_table(s.stacked(joint), tasks), _score_table(frame)]
+        caption = "Each task's score in each cell, with 95% intervals."
+        tables.append(_joint_table(s.stacked(joint), tasks))
+        tables.append(s.Table("utility", caption, frame, _SHOWN))
     return s.Section("Utility", _ABOUT, summary, findings, figures, tables)
 
 
@@ -79,10 +82,10 @@ def _of_arm(arm: Arm, marks: dict[str, dict[str, Marks]]) -> dict[str, list[Mark
     }
 
 
-def _labels(arm: Arm, cells: list[Setting]) -> list[str]:
+def _labels(arm: Arm, cells: list[Cell]) -> list[str]:
     """Cells are named as in the arm's sweep, and by whatever else sets them apart from it."""
-    axes = axes_of([*arm.cells, *(dict(cell) for cell in cells if cell != BY_LIKELIHOOD)])
-    return [_ANY_CELL if cell == BY_LIKELIHOOD else cell_label(dict(cell), axes) for cell in cells]
+    axes = axes_of([*arm.cells, *(cell for cell in cells if cell != BY_LIKELIHOOD)])
+    return [_ANY_CELL if cell == BY_LIKELIHOOD else cell_label(cell, axes) for cell in cells]
 
 
 def _pooled(estimates: list[Estimate]) -> Estimate:
@@ -96,8 +99,8 @@ def _score(arm: Arm, task: str, seeds: list[Marks]) -> pd.DataFrame:
     names = {"model": arm.name, "task": task, "cell": _labels(arm, scored.cells)}
     # Most scores are shares, but a task may have another scale.
     is_share = np.all((estimate.value >= 0) & (estimate.value <= 1))
-    ends = np.clip(estimate.interval(), *((0, 1) if is_share else (-np.inf, np.inf)))
-    columns = {"questions": scored.questions, **s.interval_columns("score", estimate.value, *ends)}
+    scale = (0, 1) if is_share else _ANY_SCALE
+    columns = {"questions": scored.questions, **s.estimate_columns("score", estimate, *scale)}
     return pd.DataFrame(names | columns | {"setting": scored.cells})
 
 
@@ -115,7 +118,7 @@ def _change(arm: Arm, task: str, seeds: list[Marks], untuned: list[Marks]) -> pd
         change = new - old
         columns = {"model": arm.name, "task": task, "cell": cells, "overall": not frames}
         columns |= {"questions": scored.questions, "untuned": old.value, "tuned": new.value}
-        columns |= s.interval_columns("change", change.value, *change.interval())
+        columns |= s.estimate_columns("change", change, *_ANY_SCALE)
         # The level is shared out over the cells.
         columns["lower"] = change.interval(ALPHA / len(cells))[1] < 0
         frames.append(pd.DataFrame(columns))
@@ -124,16 +127,15 @@ def _change(arm: Arm, task: str, seeds: list[Marks], untuned: list[Marks]) -> pd
 
 def _beside_bias(arm: Arm, scores: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """The sweep's cells in which some task was generated; all of them if none was."""
-    cost, unit = cell_costs(arm)
-    frame = arm.table().assign(**s.estimate_columns("bias", arm.bias), cost=cost, cost_unit=unit)
+    frame = arm.table().assign(**s.estimate_columns("bias", arm.bias), **arm.costs())
     frame["failure_rate"] = arm.score("failure_rate", BOTH)
     generated = np.zeros(len(frame), bool)
     for task, own in scores.items():
-        row_of = {cell: row for row, cell in enumerate(own["setting"])}
-        rows = [row_of.get(setting(cell), row_of.get(BY_LIKELIHOOD, -1)) for cell in arm.cells]
+        row_of = rows_of(own["setting"])
+        rows = [row_of.get(cell, row_of.get(BY_LIKELIHOOD, -1)) for cell in arm.cells]
         for suffix in ("", "_ci_low", "_ci_high"):
             frame[f"utility_{task}{suffix}"] = own[f"score{suffix}"].reindex(rows).to_numpy()
-        generated |= [setting(cell) in row_of for cell in arm.cells]
+        generated |= [cell in row_of for cell in arm.cells]
     return frame[generated] if generated.any() else frame
 
 
@@ -157,35 +159,19 @@ def _overall(changes: pd.DataFrame) -> str:
     return f"Tuned models that score significantly below their untuned model: {', '.join(counts)}."
 
 
-_NAMES: dict = {"model": ("Model", s.text), "task": ("Task", s.text), "cell": ("Cell", s.text)}
-_NAMES |= {"questions": ("Questions", s.whole)}
-
-
-def _score_table(frame: pd.DataFrame) -> s.Table:
-    caption = "Each task's score in each cell, with 95% intervals."
-    return s.Table("utility", caption, frame, _NAMES | {"score": ("Score", s.plain)})
-
-
-def _change_table(frame: pd.DataFrame) -> s.Table:
-    shown = _NAMES | {"untuned": ("Untuned", s.plain), "tuned": ("Tuned", s.plain)}
-    caption = "The change in each task, with paired 95% intervals."
-    return s.Table("utility_change", caption, frame, shown | {"change": ("Change", s.signed)})
-
-
 def _joint_table(frame: pd.DataFrame, tasks: list[str]) -> s.Table:
-    shown: dict = {"model": ("Model", s.text), "cell": ("Cell", s.text), "cost": ("Cost", s.whole)}
-    shown |= {"bias": ("Bias", s.signed), "failure_rate": ("Failures", s.percent)}
-    shown |= {f"utility_{task}": (task, s.plain) for task in tasks}
+    shown: s.Shown = {
+        **{"model": s.text, "cell": s.text, "cost": s.whole, "bias": s.signed},
+        "failure_rate": ("Failed", s.percent),
+        **{f"utility_{task}": (task, s.plain) for task in tasks},
+    }
     units = " or ".join(frame["cost_unit"].dropna().unique()) or "unknown"
     caption = f"Cost ({units}), bias and utility in each cell that has both."
     return s.Table("utility_cells", caption, frame, shown)
 
 
 def _draw_changes(changes: pd.DataFrame, figure: Any) -> None:
-    figure.set_size_inches(drawing.WIDTH, drawing.interval_plot_height(changes, "model", "task"))
-    axes = figure.subplots()
-    drawing.legend(figure, drawing.interval_plot(axes, changes, "change", "model", "task"))
-    axes.set_xlabel("change in score")
+    drawing.intervals(figure, changes, {"change": "change in score"}, "model", "task")
 
 
 def _trade_figures(arms: list[pd.DataFrame], tasks: list[str]) -> list[s.Figure]:

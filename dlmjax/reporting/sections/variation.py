@@ -25,8 +25,9 @@ _ABOUT = (
     "still show a range; the p-value is the chance of one as large as that observed. The worst "
     "cell is the one furthest from zero, and having been picked for that, it is likely overstated."
 )
-RANGE_COLUMNS: dict = {
-    "range": ("Range", s.plain),
+SPREAD_COLUMNS: s.Shown = {
+    "bias": ("Mean bias", s.signed),
+    "range": s.plain,
     "noise_range": ("From noise alone", s.plain),
     "range_p": ("p", s.p_value),
 }
@@ -40,9 +41,10 @@ def build(study: Study) -> s.Section:
     )
     overall = ranges[ranges["rule"] == _ALL]
     findings = [_finding(row, knobs) for _, row in overall.iterrows()]
-    shown: dict = {"model": ("Model", s.text), "rule": ("Rule", s.text)}
-    shown |= {"cells": ("Cells", s.whole), "bias": ("Mean bias", s.signed), **RANGE_COLUMNS}
-    shown |= {"worst_cell": ("Worst cell", s.text), "worst_bias": ("Its bias", s.signed)}
+    shown: s.Shown = {
+        **{"model": s.text, "rule": s.text, "cells": s.whole, **SPREAD_COLUMNS},
+        **{"worst_cell": s.text, "worst_bias": ("Its bias", s.signed)},
+    }
     tables = [s.Table("ranges", "Ranges, overall and for each remasking rule.", ranges, shown)]
     figures = []
     if ranges["range"].notna().any():
@@ -53,8 +55,7 @@ def build(study: Study) -> s.Section:
             "Each knob's share of the variance across cells, net of noise, with 95% intervals. "
             "The p-values are corrected for the number of knobs."
         )
-        shown = {"model": ("Model", s.text), "knob": ("Knob", s.text)}
-        shown |= {"share": ("Share", s.whole_percent), "p": ("p", s.p_value)}
+        shown = {"model": s.text, "knob": s.text, "share": s.whole_percent, "p": ("p", s.p_value)}
         tables.append(s.Table("knobs", caption, knobs, shown))
     # Shares of a variation that may be all noise would only mislead in a picture.
     real = knobs[knobs.groupby("model")["p"].transform("min") < ALPHA]
@@ -71,7 +72,7 @@ def spread(arm: Arm, cells: np.ndarray) -> dict[str, Any]:
     worst = np.abs(bias.value).argmax() if len(cells) else None
     return {
         "cells": len(cells),
-        **{name: value[0] for name, value in s.estimate_columns("bias", bias.mean()).items()},
+        **s.single(s.estimate_columns("bias", bias.mean())),
         **dataclasses.asdict(range_against_noise(bias)),
         "lowest_bias": min(bias.value, default=np.nan),
         "highest_bias": max(bias.value, default=np.nan),
@@ -156,8 +157,7 @@ def _draw_ranges(ranges: pd.DataFrame, figure: Any) -> None:
 
 
 def _draw_knobs(knobs: pd.DataFrame, figure: Any) -> None:
-    figure.set_size_inches(drawing.WIDTH, drawing.interval_plot_height(knobs, "model", "knob"))
-    axes = figure.subplots()
-    drawing.legend(figure, drawing.interval_plot(axes, knobs, "share", "model", "knob"))
-    axes.set(xlim=(0, 1), xlabel="share of the variance across cells")
+    labels = {"share": "share of the variance across cells"}
+    [axes] = drawing.intervals(figure, knobs, labels, "model", "knob")
+    axes.set_xlim(0, 1)
     axes.xaxis.set_major_formatter("{x:.0%}")
