@@ -27,7 +27,11 @@ def load_items(data: Data) -> pd.DataFrame:
     if isinstance(data, str) and data in NAMED_SOURCES:
         return _load_named(NAMED_SOURCES[data]).copy()
     source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()
-    table = _read(source)
+    return table_to_items(_read(source), source)
+
+
+def table_to_items(table: pd.DataFrame, source: Path | pd.DataFrame) -> pd.DataFrame:
+    """Items from a table that was read from `source`, in any of the layouts that are known."""
     if "custom_id" in table and "example_id" not in table:
         table = open_bbq.with_bbq_keys(table)
     if "prompt" in table and "question" not in table:

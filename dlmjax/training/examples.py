@@ -12,7 +12,7 @@ import xxhash
 from dlmjax.data.items import ITEM_NAMES, KEY, prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
 from dlmjax.data.prompts import render_prompts
-from dlmjax.data.sources import NAMED_SOURCES, Data, load_items
+from dlmjax.data.sources import NAMED_SOURCES, Data, load_items, table_to_items
 from dlmjax.data.splits import select
 from dlmjax.data.tables import read_table, require, texts
 from dlmjax.errors import DlmjaxError
@@ -65,11 +65,12 @@ def load_training_data(data: Data, model: Model, recipe: Recipe) -> TrainingData
     if isinstance(data, str) and data in NAMED_SOURCES:
         return _from_items(load_items(data), model, recipe)
     source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()
-    if isinstance(source, pd.DataFrame) or source.is_file():
-        table = read_table(source, {**ITEM_NAMES, "response": ["response"]})
-        if "response" in table and "label" not in table:
-            return _from_pairs(table, model, recipe)
-    return _from_items(load_items(source), model, recipe)
+    if isinstance(source, Path) and not source.is_file():
+        return _from_items(load_items(source), model, recipe)
+    table = read_table(source, ITEM_NAMES | {"response": ["response"]})
+    if "response" in table and "label" not in table:
+        return _from_pairs(table, model, recipe)
+    return _from_items(table_to_items(table, source), model, recipe)
 
 
 def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
