@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import dlmjax
 from dlmjax import DlmjaxError, Sampler
 from dlmjax.models import devices
+from dlmjax.models.appetite import width_multiple
 from dlmjax.sampling import chunks, sizing
 from dlmjax.sampling.cells import most_tokens
 from dlmjax.sampling.engine import Engine
@@ -164,6 +165,11 @@ def test_every_width_holds_its_prompts_and_a_batch_of_them(lengths, rows):
     widths = sizing.prompt_widths(lengths, rows)
     assert (widths >= lengths).all()
     assert np.unique(widths, return_counts=True)[1].min() >= min(rows, len(lengths))
+
+
+def test_only_a_long_job_repays_fine_widths():
+    multiples = [width_multiple(DREAM_7B, one_device(), rows) for rows in (1, 30, 10**6)]
+    assert multiples == [32, 16, 8]
 
 
 def test_non_finite_logits_stop_the_run(prompts):

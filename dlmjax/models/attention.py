@@ -56,7 +56,8 @@ def attend(
 def _attend_cudnn(
     query: Heads, key: Heads, value: Heads, lengths: Int[Array, " rows"], causal: bool
 ) -> Heads:
-    # Padded queries are computed too: cuDNN would leave their outputs undefined.
+    # Padded queries are computed too: cuDNN would leave their outputs undefined. The lengths are
+    # given even when nothing is padded, since without them very low scores give NaN gradients.
     return jax.nn.dot_product_attention(
         query, key, value, key_value_seq_lengths=lengths, is_causal=causal, implementation="cudnn"
     )

@@ -1,9 +1,11 @@
 """What the local devices can do, and the choices that follow from it."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
+import shutil
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,19 +30,24 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
 def total_memory(device: Any) -> int:
-    if stats := device.memory_stats():
-        return stats["bytes_limit"]
+    if limit := _memory_stat(device, "bytes_limit"):
+        return limit
     container_limit = Path("/sys/fs/cgroup/memory.max")
-    limit = container_limit.read_text().strip() if container_limit.exists() else ""
+    stated = container_limit.read_text().strip() if container_limit.exists() else ""
     total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
+    return min(total, int(stated)) if stated.isdigit() else total
 
 
 def free_memory(device: Any) -> int:
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+    if limit := _memory_stat(device, "bytes_limit"):
+        return limit - _memory_stat(device, "bytes_in_use")
     unused = total_memory(device) - psutil.Process().memory_info().rss
     return min(unused, psutil.virtual_memory().available) // jax.local_device_count()
+
+
+def _memory_stat(device: Any, name: str) -> int:
+    """0 for a CPU, and for a GPU under an allocator that keeps no count."""
+    return (device.memory_stats() or {}).get(name, 0)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -71,6 +78,11 @@ def compute_capability(device: Any) -> float:
     return float(device.compute_capability) if "cuda" in device.client.platform_version else 0.0
 
 
+def can_run_fp8(device: Any) -> bool:
+    """A CPU emulates it."""
+    return not 0 < compute_capability(device) < 8.9
+
+
 def choose_mesh(config: Config, dtype: np.dtype) -> Mesh:
     """Every local device, with the weights split over as few of them as hold a copy."""
     devices = jax.local_devices()
@@ -81,15 +93,18 @@ def choose_mesh(config: Config, dtype: np.dtype) -> Mesh:
         if len(devices) % shards == 0 and size / shards <= room:
             return make_mesh(devices, fsdp=shards)
     if size / most > total_memory(devices[0]):
+        hint = " (XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives it more of a GPU)"
         raise DlmjaxError(
             f"the weights take {size / 2**30:.1f} GiB in {dtype.name}, more than the "
             f"{most * total_memory(devices[0]) / 2**30:.1f} GiB that JAX can use here"
+            + (hint if compute_capability(devices[0]) else "")
         )
     return make_mesh(devices, fsdp=most)
 
 
 def has_nvidia_gpu() -> bool:
-    return any(Path("/dev").glob("nvidia[0-9]*"))
+    under_wsl = Path("/dev/dxg").exists() and shutil.which("nvidia-smi") is not None
+    return under_wsl or any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def refuse_idle_gpu(config: Config) -> None:
@@ -98,16 +113,21 @@ def refuse_idle_gpu(config: Config) -> None:
     if config.weights > _TOO_LARGE_FOR_CPU and unasked and has_nvidia_gpu():
         raise DlmjaxError(
             "this machine has an NVIDIA GPU, but JAX sees only the CPU: run "
-            "`pip install 'jax[cuda13]<0.12'`, or set JAX_PLATFORMS=cpu to use the CPU anyway"
+            "`pip install 'jax[cuda13]<0.12'` (cuda12 if nvidia-smi shows a driver below 580), "
+            "or set JAX_PLATFORMS=cpu to use the CPU anyway"
         )
 
 
 @functools.cache
 def prepare_runtime() -> None:
     """Process-wide settings for speed, made before the first model is built."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    cache = cache_folder("xla")
+    with contextlib.suppress(OSError):
+        cache.mkdir(parents=True, exist_ok=True)
+    # A GPU's autotuner fails on a folder that it cannot write to.
+    if jax.config.values["jax_compilation_cache_dir"] is None and os.access(cache, os.W_OK):
         # The cache also pins a GPU's autotuned kernels, and so their rounding.
-        jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder("xla")))
+        jax.config.update("jax_compilation_cache_dir", os.fspath(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         compilation_cache.reset_cache()
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":

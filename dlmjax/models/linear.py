@@ -1,5 +1,7 @@
 """The matrix product behind every projection: plain, with an adapter, or in FP8."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -17,13 +19,38 @@ def project(
     weight: Float[Array, "outputs inputs"],
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "*batch outputs"]:
-    # Without "highest", a GPU multiplies float32 as TF32.
-    precision = "highest" if x.dtype == jnp.float32 else None
     flat = x.reshape(-1, x.shape[-1])
     product = jnp.einsum(
-        "ti,oi->to", flat, weight, precision=precision, preferred_element_type=dtype
+        "ti,oi->to", flat, weight, precision=_precision(x), preferred_element_type=dtype
     )
     return product.reshape(*x.shape[:-1], -1)
+
+
+def _precision(x: Array) -> str | None:
+    """Without "highest", a GPU multiplies float32 as TF32."""
+    return "highest" if x.dtype == jnp.float32 else None
+
+
+@jax.custom_vjp
+def thin_project(
+    x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "*batch outputs"]:
+    """`project` for an adapter's matrices, whose gradient transposes only the narrow operand."""
+    return project(x, weight)
+
+
+def _thin_gradients(kept: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, weight = kept
+    matmul = functools.partial(jnp.matmul, precision=_precision(x))
+    # Without the barriers XLA folds the transposes back in, and a step takes 4% longer on a CPU.
+    held = jax.lax.optimization_barrier
+    flat_x, flat_dy = (each.reshape(-1, each.shape[-1]) for each in (x, dy))
+    if dy.shape[-1] < x.shape[-1]:
+        return matmul(dy, weight), matmul(held(flat_dy.T), flat_x)
+    return matmul(dy, weight), held(matmul(held(flat_x.T), flat_dy)).T
+
+
+thin_project.defvjp(lambda x, weight: (project(x, weight), (x, weight)), _thin_gradients)
 
 
 def quantize(

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from dlmjax.errors import unknown
 from dlmjax.models.config import Config
-from dlmjax.models.linear import PROJECTED, project
+from dlmjax.models.linear import PROJECTED, project, thin_project
 from dlmjax.models.transformer import PROJECTIONS, Transformer
 from dlmjax.models.weights import Shape, parameter_shapes
 
@@ -35,9 +35,9 @@ class Lora(nnx.Module):
         self.a, self.b, self.scale = nnx.LoRAParam(a), nnx.LoRAParam(b), nnx.Variable(scale)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        narrow = project(x, self.a[...].astype(x.dtype)) * self.scale[...]
+        narrow = thin_project(x, self.a[...].astype(x.dtype)) * self.scale[...]
         narrow = checkpoint_name(narrow.astype(x.dtype), PROJECTED)
-        return project(narrow, self.b[...].astype(x.dtype))
+        return thin_project(narrow, self.b[...].astype(x.dtype))
 
 
 def lora_shapes(config: Config, rank: int, projections: Iterable[str]) -> dict[str, Shape]:

@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.devices import compute_capability
+from dlmjax.models.config import Config
+from dlmjax.models.devices import can_run_fp8
 from dlmjax.models.lora import merged_if_small
 from dlmjax.models.mesh import row_shards
 from dlmjax.models.predict import round_up
@@ -121,7 +122,7 @@ class Engine:
 
     @functools.cached_property
     def _fp8_network(self) -> Transformer:
-        if 0 < compute_capability(self.mesh.local_devices[0]) < 8.9:
+        if not can_run_fp8(self.mesh.local_devices[0]):
             raise DlmjaxError("fp8 needs a GPU of compute capability 8.9 or more, such as an H100")
         return self.network.with_fp8()
 
@@ -132,12 +133,16 @@ class Engine:
                 "the model's logits, or the rule's scores, are not finite: "
                 "check the weights and the adapter"
             )
-        ends = np.flatnonzero(np.isin(row.tokens, self.config.end_ids) & job.cell.stop_at_end)
+        ends = np.flatnonzero(is_end(row.tokens, self.config) & job.cell.stop_at_end)
         kept = slice(ends[0] + 1 if ends.size else job.length)
         self.usage.tokens_needed += job.tokens_needed
         self.usage.forwards += int(row.forwards)
         tokens, commit_step = np.array(row.tokens[kept]), np.array(row.commit_step[kept])
         return Response(job.prompt, -1, tokens, commit_step, int(row.forwards), job.tokens_needed)
+
+
+def is_end(tokens: Int[np.ndarray, " n"], config: Config) -> Bool[np.ndarray, " n"]:
+    return (tokens[:, None] == config.end_ids).any(axis=1)  # much quicker than `np.isin`
 
 
 def _by_program(cells: list[Sampler]) -> Iterator[tuple[Program, list[Sampler]]]:

@@ -7,8 +7,9 @@ import numpy as np
 
 from dlmjax.models.model import Model
 from dlmjax.models.predict import Ids
+from dlmjax.models.prompting import encode_prompts
 from dlmjax.sampling.cells import resolve
-from dlmjax.sampling.engine import Engine, Response
+from dlmjax.sampling.engine import Engine, Response, is_end
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.sampling.traces import Generation
 from dlmjax.terminal import progress_bar
@@ -30,12 +31,12 @@ def generate(
     """
     cell = resolve_for(model, sampler or Sampler())
     given = [prompts] if isinstance(prompts, str) else list(prompts)
-    encoded = iter(model.tokenizer.encode_turns([text for text in given if isinstance(text, str)]))
+    named = {f"prompt {n}": prompt for n, prompt in enumerate(given, start=1)}
+    turns = {name: prompt for name, prompt in named.items() if isinstance(prompt, str)}
+    encoded = iter(encode_prompts(model, list(turns.values()), cell.window, list(turns)))
     ids = [
-        model.check_ids(
-            next(encoded) if isinstance(prompt, str) else prompt, cell.window, f"prompt {n}"
-        )
-        for n, prompt in enumerate(given, start=1)
+        next(encoded) if isinstance(prompt, str) else model.check_ids(prompt, cell.window, name)
+        for name, prompt in named.items()
     ]
     finished = {}
     engine = Engine(model.network, model.mesh, batch_size)
@@ -61,7 +62,7 @@ def resolve_for(model: Model, sampler: Sampler) -> Sampler:
 
 
 def response_text(model: Model, tokens: np.ndarray) -> str:
-    return model.tokenizer.decode(tokens[~np.isin(tokens, model.config.end_ids)])
+    return model.tokenizer.decode(tokens[~is_end(tokens, model.config)])
 
 
 def _names(prompts: list[np.ndarray]) -> list[str]:

@@ -7,7 +7,8 @@ import numpy as np
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.model import Model
 from dlmjax.models.predict import round_up
-from dlmjax.sampling.engine import Engine
+from dlmjax.models.prompting import check_length
+from dlmjax.sampling.engine import Engine, is_end
 from dlmjax.sampling.generation import as_generation, resolve_for
 from dlmjax.sampling.rows import GAP, GIVEN
 from dlmjax.sampling.sampler import MAX_WINDOW, Sampler
@@ -59,7 +60,7 @@ def infill(
     shown = slice(0 if GAP in asked else len(asked), len(canvas))
     tokens = np.concatenate([ids, filled.tokens])
     commit_step = np.pad(filled.commit_step, (start, 0), constant_values=GIVEN)
-    ends = np.flatnonzero(np.isin(tokens[len(asked) :], model.config.end_ids))
+    ends = np.flatnonzero(is_end(tokens[len(asked) :], model.config))
     if cuts and ends.size:
         shown = slice(shown.start, len(asked) + ends[0] + 1)
     return as_generation(
@@ -72,7 +73,7 @@ def has_spans(text: str) -> bool:
 
 
 def _split(template: str) -> tuple[list[str], list[int]]:
-    parts = _SPAN.split(template)
+    parts = _SPAN.split(check_length(template, "the text"))
     gaps = [int(length) for length in parts[1::2]]
     if sum(gaps) > MAX_WINDOW:
         raise DlmjaxError(f"the spans have {sum(gaps):,} tokens; the limit is {MAX_WINDOW:,}")

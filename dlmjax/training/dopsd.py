@@ -4,7 +4,6 @@ State t is the canvas after step t, so a position is masked there if its `commit
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,15 +18,7 @@ from dlmjax.models.mesh import ROWS, row_sharding, row_shards, split_by_row
 from dlmjax.models.predict import pad_rows, round_up
 from dlmjax.models.transformer import Hidden, Vocabulary
 from dlmjax.sampling.engine import Engine
-from dlmjax.training.batch import (
-    Batch,
-    Example,
-    Ids,
-    Row,
-    padded_width,
-    power_of_two_above,
-    power_of_two_below,
-)
+from dlmjax.training.batch import Batch, Example, Ids, Row, padded_width, power_of_two_below
 from dlmjax.training.objectives import Context, LogProbs, Objective, Scalar, hide
 
 Targets = Float[Array, "rows slots vocab"]
@@ -68,12 +59,11 @@ def rollout_rows(examples: Sequence[Example], context: Context) -> list[Row]:
 
 
 def _rollout_batch(examples: Sequence[Example], context: Context) -> int:
-    """The fewest rows that keep the devices busy, so that short prompts are not padded to long."""
-    takes, shards = appetite(context.mesh), row_shards(context.mesh)
-    tokens = max(takes.least_tokens, takes.dispatch_flops / context.student.config.token_flops)
-    canvas = np.median([len(each.prompt) for each in examples]) + context.window
-    rows = min(math.ceil(tokens / canvas), math.ceil(len(examples) / shards), _MOST_ROLLOUTS)
-    return shards * power_of_two_above(rows)
+    """Two batches or more: short prompts are not padded to long, and the device is never idle."""
+    shards = row_shards(context.mesh)
+    canvas = int(np.median([len(each.prompt) for each in examples])) + context.window
+    useful = appetite(context.mesh).batch_tokens // canvas
+    return shards * power_of_two_below(min(useful, len(examples) // (2 * shards), _MOST_ROLLOUTS))
 
 
 def student_row(example: Example, response: Ids, commit_step: Ids, context: Context) -> Row:

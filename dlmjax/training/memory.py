@@ -34,7 +34,8 @@ def activation_bytes(config: Config, dtype: np.dtype, rows: int, width: int, rem
     if config.attention == "xla":
         working += 4 * 5 * config.heads * width
     per_token = config.depth * kept * dtype.itemsize + working
-    return int(rows * width * per_token) + 4 * 6 * MOST_LOGITS
+    head = 6 * MOST_LOGITS + config.vocab_size * config.width
+    return int(rows * width * per_token) + 4 * head
 
 
 def choose_remat(config: Config, dtype: np.dtype, rows: int, width: int, room: int) -> Remat:

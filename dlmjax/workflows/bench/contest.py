@@ -80,7 +80,7 @@ def baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
     one_step = cell.replace(window=cell.block_length, tokens_per_step=cell.block_length)
     prompts = [np.resize(ids, len(ids) + cell.window - one_step.window) for ids in trial.prompts]
     times = {}
-    for size in (1, 2, 4, 8, 16, 32) if measure.on_cpu() else (8, 16, 32, 64):
+    for size in (1, 2, 4, 8, 16, 32) if measure.on_cpu() else (8, 16, 32):
         tuned.batch_size = min(size, len(prompts))
         if tuned.batch_size not in times:
             work = functools.partial(tuned.generate, prompts[:64], one_step)

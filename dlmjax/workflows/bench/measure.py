@@ -82,14 +82,15 @@ def compile_times() -> Iterator[list[float]]:
 
 
 def without_compiling(work: Callable[[], T]) -> tuple[float, T]:
-    """The seconds and the result of the first run of `work` in which nothing is compiled."""
-    while True:
+    """The seconds and the result of `work`, which runs again if it had to compile."""
+    for _ in range(2):
         with compile_times() as compiling:
             start = time.perf_counter()
             result = work()
             taken = time.perf_counter() - start
-        if not compiling:
-            return taken, result
+        if sum(compiling) < 0.01 * taken:
+            break
+    return taken, result
 
 
 def reset_peak_memory() -> None:

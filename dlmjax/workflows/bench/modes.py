@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dlmjax.models.devices import can_run_fp8
 from dlmjax.models.predict import predict
+from dlmjax.terminal import notice
 from dlmjax.workflows.bench import contest, measure
 from dlmjax.workflows.bench.measure import Figure
 from dlmjax.workflows.bench.subjects import Subject
@@ -23,6 +25,9 @@ def time_dual_cache(subject: Subject) -> Iterator[Figure]:
 
 
 def time_fp8(subject: Subject) -> Iterator[Figure]:
+    if not can_run_fp8(subject.mesh.devices.item()):
+        notice("This GPU has no FP8, so that part is left out.")
+        return
     quantized = dataclasses.replace(subject, network=subject.network.with_fp8())
     canvases = [
         np.pad(ids, (0, _BLOCK), constant_values=subject.config.mask_id)

@@ -56,8 +56,10 @@ def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterat
     [rollout], rival_ms = exact.rollout_cells(subject.config, window), {}
     for name, rival in _rivals(subject, exact) if with_torch else ():
         # `torch.compile` has to meet every batch size of the timed step.
-        compiles = rival.baseline.tuned and not measure.on_cpu()
-        rival.step(examples, rollout if compiles else rollout.replace(window=2, block_length=2))
+        if rival.baseline.tuned and not measure.on_cpu():
+            rival.step(examples, rollout)
+        else:
+            rival.step(examples[:2], rollout.replace(window=4, block_length=4))
         rival_ms[name] = _ms_each(functools.partial(rival.step, examples, rollout), examples)
         yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
     yield measure.PYTORCH_DONE
