@@ -17,7 +17,8 @@ ROWS = 32
 
 def lower_for_cuda(config, settings):
     """Two steps of the engine, as StableHLO text."""
-    config = config.replace(attention="cudnn")
+    # All layers but the last share one program.
+    config = config.replace(attention="cudnn", depth=2)
     cell = resolve(Sampler(**settings), config, config.family.sampler)
     program = Program.of(cell)
     row = fresh_row(cell, config.mask_id)
