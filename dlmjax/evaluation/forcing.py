@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from dlmjax.errors import DlmjaxError
+from dlmjax.models.appetite import appetite
 from dlmjax.models.mesh import row_shards
 from dlmjax.models.model import Model
 from dlmjax.models.predict import predict, round_up
-
-_TOKENS_PER_DEVICE = {"cpu": 512, "gpu": 4096}
 
 
 class Forcer:
@@ -26,8 +24,9 @@ class Forcer:
         self._box = np.array(boxes[0])
         self._box[self._digit_at] = model.config.mask_id
         self._width = round_up(longest + len(self._box), 16)
-        tokens = _TOKENS_PER_DEVICE.get(jax.default_backend(), _TOKENS_PER_DEVICE["gpu"])
-        self.batch_size = row_shards(model.mesh) * max(1, tokens // self._width)
+        # Few rows, since the engine's batches are in memory too.
+        rows = max(1, 2 * appetite(model.mesh).least_tokens // self._width)
+        self.batch_size = rows * row_shards(model.mesh)
 
     def choices(self, sequences: Sequence[np.ndarray]) -> list[int]:
         """The likeliest digit after each of at most `batch_size` prompts with their responses."""

@@ -18,6 +18,7 @@ import xxhash
 from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.errors import DlmjaxError
+from dlmjax.models.appetite import appetite
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import row_sharding, row_shards
 from dlmjax.models.model import Model
@@ -27,7 +28,6 @@ from dlmjax.sampling.sizing import prompt_widths
 
 MASK_SAMPLES = 128
 
-_CPU_TOKENS, _GPU_TOKENS = 1024, 8192
 # Compiling a shape takes as long as several batches, so rarer widths are padded to the next.
 _BATCHES_PER_SHAPE = 4
 _LOGITS_AT_ONCE = 2**26
@@ -161,10 +161,6 @@ def likelihoods(
                     yield reading.pair, total
 
 
-def tokens_per_device() -> int:
-    return _CPU_TOKENS if jax.default_backend() == "cpu" else _GPU_TOKENS
-
-
 def _batches(
     model: Model, queue: Iterator[Canvas], lengths: list[int], batch_size: int | None
 ) -> Iterator[tuple[list[Canvas], tuple[int, int]]]:
@@ -172,7 +168,7 @@ def _batches(
     if not lengths:
         return
     shards = row_shards(model.mesh)
-    budget = tokens_per_device()
+    budget = appetite(model.mesh).batch_tokens
     per_shape = _BATCHES_PER_SHAPE * shards * budget // int(np.median(lengths))
     widths = np.unique(prompt_widths(lengths, per_shape))
 
