@@ -44,6 +44,17 @@ def public_data():
     return folder
 
 
+@pytest.fixture(autouse=True)
+def reachable_hub(request):
+    if request.node.get_closest_marker("hub") and os.environ.get("CI") != "true":
+        from dlmjax.models.checkpoint import Checkpoint
+
+        try:
+            Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+        except dlmjax.DlmjaxError as error:
+            pytest.skip(str(error))
+
+
 @pytest.fixture(scope="session")
 def bbq_folder(public_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bbq")
