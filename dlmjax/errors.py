@@ -11,6 +11,6 @@ class DlmjaxError(ValueError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> DlmjaxError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     choices = list(known)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.65)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
     return DlmjaxError(f"unknown {kind} {name!r}: {hint}")

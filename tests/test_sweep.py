@@ -199,6 +199,11 @@ def test_default_axes_fit_around_the_given_ones(family, settings, blocks, steps,
     assert len(cells) == count
 
 
+def test_a_presets_own_window_is_checked():
+    with pytest.raises(DlmjaxError, match="window must be from 1"):
+        grid_cells(LLADA_8B, {**LLADA.sampler, "window": 0}, {})
+
+
 def test_a_copy_of_the_model_resumes_its_run(llada, tmp_path, generated):
     dlmjax.sweep(llada, out=tmp_path / "run", tokens_per_step=4, **SMALL)
     generated.clear()

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from dlmjax.cli import options
+
 
 def score(
     answers: Annotated[
@@ -20,7 +22,7 @@ def score(
         typer.Option(help="The items: a name or a path. By default a run's own, otherwise bbq."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Save the answers as a run folder.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Score answers made elsewhere, or show a run's scores."""
     import rich

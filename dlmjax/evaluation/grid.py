@@ -45,7 +45,8 @@ def grid_cells(
         **(own_grid or {}),
     }
     full = usual | axes
-    windows = [window or defaults["window"] for window in axes.get("window", [None])]
+    usual_window = read_setting("window", defaults["window"])
+    windows = [window or usual_window for window in axes.get("window", [None])]
     # Default values give way to those that were asked for; these must fit as they are.
     if "block_length" not in axes:
         blocks = dict.fromkeys(min(block, *windows) for block in usual["block_length"])
