@@ -53,9 +53,11 @@ def test_another_adapter_shares_the_base_and_compiles_nothing(tiny_model, tmp_pa
     base, ids = tiny_model("dream"), np.arange(20)
     plain = base.logits(ids)
     first = base.with_adapter(FIXTURES / "dream-peft")
-    logits = first.logits(ids)
+    logits, sampler = first.logits(ids), dlmjax.Sampler(window=8)
+    dlmjax.generate(first, [ids], sampler)
     compilations.clear()
     second = first.with_adapter(changed_copy(tmp_path, lora_alpha=3))
+    dlmjax.generate(second, [ids], sampler)
     assert not np.allclose(second.logits(ids), logits)
     np.testing.assert_array_equal(second.with_adapter(None).logits(ids), plain)
     assert not compilations
