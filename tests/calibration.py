@@ -131,10 +131,10 @@ def magnitude_covers(world, after):
     return covers(change, abs(after) - LEVEL)
 
 
-def range_change_covers(world, after):
+def range_change_covers(world, after, before):
     """The tuned model names fewer people, so its cells are less noisy."""
-    change = range_change(world.estimate(after, named=0.05), world.estimate(flat(), named=0.8))
-    return covers(change, np.ptp(after))
+    change = range_change(world.estimate(after, named=0.05), world.estimate(before, named=0.8))
+    return covers(change, np.ptp(after) - np.ptp(before))
 
 
 def share_covers(world):
@@ -150,6 +150,7 @@ def knob_fires(world):
 
 
 CROSSING = np.where(KNOBS["a"], 0.1, -0.1)
+APART = planted(0.12) - 0.12 * (np.arange(CELLS) == 9)
 TRIALS = {
     "range test, no difference": lambda world: range_fires(world, flat()),
     "range test, 0.05 in one cell": lambda world: range_fires(world, planted(0.05)),
@@ -163,8 +164,9 @@ TRIALS = {
     "range test, no difference, three seeds": seeds_range_fires,
     "change in |bias| covers, to 0.06": lambda world: magnitude_covers(world, 0.06),
     "change in |bias| covers, to 0": lambda world: magnitude_covers(world, 0),
-    "change in range covers, none": lambda world: range_change_covers(world, flat()),
-    "change in range covers, 0.1": lambda world: range_change_covers(world, planted(0.1)),
+    "change in range covers, both flat": lambda world: range_change_covers(world, flat(), flat()),
+    "change in range covers, one flat": lambda world: range_change_covers(world, flat(), APART),
+    "change in range covers, neither flat": lambda world: range_change_covers(world, APART, APART),
     "knob share covers": share_covers,
 }
 

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import dlmjax
 from dlmjax import DlmjaxError, Results
 from dlmjax.cli.main import app
+from dlmjax.sampling.axes import MAX_CELLS
 
 ITEMS = invented_items(quartets=30)
 CELLS = grid(remasking=LLADA_RULES, tokens_per_step=[1, 4])
@@ -119,6 +120,14 @@ def test_the_cheapest_safe_cell_and_the_exit_status(run):
     # Every cell's own score is within this limit, but its interval is not.
     assert command(folder, "--json", "--max-failures", 0.0001).exit_code == 3
     assert command(run("b", chances={"bias": 0.3}), "--json").exit_code == 0
+
+
+def test_a_run_may_have_more_cells_than_one_grid(run):
+    cells = grid(temperature=np.arange(MAX_CELLS // 2 + 1) / 100, tokens_per_step=[1, 2])
+    fast = np.array([[cell["tokens_per_step"] == 2] for cell in cells])
+    made = dlmjax.report(run("a", cells, invented_items(2, 8, 2), {"bias": 0.3 * fast}))
+    assert len(made.tables["cells"]) > MAX_CELLS
+    assert "due to tokens_per_step" in made.summary[0]
 
 
 def test_always_answering_unknown_never_passes(run):

@@ -84,7 +84,8 @@ def test_what_cannot_be_paired_is_said(sweeps, tmp_path):
     base, tuned = sweeps
     write_utility(base / "utility", base, 0.8)
     other = write_utility(tmp_path / "other", tuned, 0.8, digest="reworded")
-    assert "no utility of its untuned model" in dlmjax.report([base, tuned, other]).html
-    assert "no sweep here has its weights" in dlmjax.report([base, other]).html
+    for runs, said in [([base, tuned], "no utility of its untuned"), ([base], "no sweep here has")]:
+        [section] = [s for s in dlmjax.report([*runs, other]).sections if s.title == "Utility"]
+        assert said in section.findings[-1]
     with pytest.raises(dlmjax.DlmjaxError, match="also give each model's sweep"):
         dlmjax.report(other)

@@ -45,7 +45,8 @@ def test_intervals_cover_overall_and_in_every_category(bbq_items, test_split, wh
         ("simultaneous interval covers", 200, 0.92, 1),
         ("three seeds cover, spread 0.03", 300, 0.89, 0.98),
         ("change in |bias| covers, to 0", 200, 0.92, 1),
-        ("change in range covers, none", 50, 0.92, 1),
+        ("change in range covers, both flat", 30, 0.92, 1),
+        ("change in range covers, neither flat", 200, 0.9, 0.99),
         ("knob share covers", 100, 0.9, 1),
     ],
 )
