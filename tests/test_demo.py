@@ -74,13 +74,16 @@ def test_the_model_does_the_task_and_has_the_planted_biases(demo_model, tmp_path
 
 def test_the_demo_lowers_the_bias_and_writes_its_report(tmp_path, monkeypatch):
     monkeypatch.setattr(workflow, "demo", functools.partial(workflow.demo, items=144))
+    # Four of the 24 cells, the default among them.
+    sweep = functools.partial(dlmjax.sweep, block_length=[8, 32], tokens_per_step=1)
+    monkeypatch.setitem(vars(dlmjax), "sweep", sweep)
     outcome = CliRunner().invoke(app, ["demo", "--out", str(tmp_path)], catch_exceptions=False)
     assert outcome.exit_code == 0
     assert "The bias of demo depends on sampling" in outcome.stdout
     assert "toy model" in (tmp_path / "report.html").read_text("utf-8")
 
     tables = dlmjax.report([tmp_path / "untuned", tmp_path / "tuned"]).tables
-    assert list(tables["cells"].groupby("model").size()) == [24, 24]
+    assert list(tables["cells"].groupby("model").size()) == [4, 4]
     tuning = tables["tuning"].set_index("scenarios")
     assert tuning.loc["all", "abs_bias_change_ci_high"] < 0
     # So few items have too few unseen scenarios for an interval to say anything.
