@@ -65,10 +65,12 @@ def draw_choices(items, cells, bias=0.1, failures=0.0, accuracy=0.95, named=0.3,
     return np.where(fail < failures, -1, choices)
 
 
-def write_run(folder, items, cells, choices, model="model", adapter=None, notes=None, **columns):
+def write_run(
+    folder, items, cells, choices, model="model", adapter=None, notes=None, identity=None, **columns
+):
     """`columns` are by cell and item, or broadcast to that. Only rows that are `done` go in."""
     fingerprint = adapter and f"{adapter['arm']}-{adapter.get('training_seed')}"
-    identity = {"model": model, "adapter": fingerprint, "dtype": "float32", "seed": 0}
+    identity = identity or {"model": model, "adapter": fingerprint, "dtype": "float32", "seed": 0}
     notes = {"model_name": model, "family": "llada", "adapter": adapter} | (notes or {})
     shape = len(cells), len(items)
     cell, item = np.indices(shape).reshape(2, -1)
