@@ -183,8 +183,8 @@ def test_a_changed_value_in_a_checkpoint_is_noticed(uninterrupted, tmp_path, cap
 
 
 def one_of_two(job, out, address, process, fault):
-    """Struck just before its third sum of gradients, or its twelfth row."""
-    owner, name, call = (RunStore, "add", 12) if job is sweep else (Trainer, "evaluate", 3)
+    """Struck just before its twelfth row or its fourth step's end, so something is saved."""
+    owner, name, call = (RunStore, "add", 12) if job is sweep else (Trainer, "evaluate", 4)
     if fault == "error" and job is not sweep:
         name = "update"
     original, calls = getattr(owner, name), itertools.count(1)

@@ -1,6 +1,7 @@
 """Eight virtual devices and two real processes give the rows that one device gives."""
 
 import os
+import shutil
 import sys
 import types
 
@@ -49,19 +50,19 @@ def test_eight_devices_with_whole_and_with_sharded_weights(tiny_model, data, tmp
     assert_same_as_one_device(tiny_model("dream"), data, tmp_path / "run", grid)
 
 
-def command_line(*arguments):
-    sys.argv = ["dlmjax", *arguments]
+def command_line(n, *arguments):
+    sys.argv = ["dlmjax", *(argument.replace("{n}", n) for argument in arguments)]
     main()
 
 
 def two_processes(launcher, *arguments):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in GRID.items()]
     command = ["sweep", f"--model={DREAM}", f"--coordinator={free_address()}", *flags, *arguments]
+    command += [] if launcher == "mpi" else ["--processes=2", "--process-id={n}"]
+    mpi = [{"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": n} for n in "01"]
     jobs = [
-        Child(command_line, *command, env={"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": n})
-        if launcher == "mpi"
-        else Child(command_line, *command, "--processes=2", f"--process-id={n}")
-        for n in "01"
+        Child(command_line, str(n), *command, env=mpi[n] if launcher == "mpi" else {})
+        for n in range(2)
     ]
     return [job.wait() for job in jobs]
 
@@ -79,6 +80,19 @@ def test_two_processes_share_a_run_that_one_begins_and_one_ends(tiny_model, data
 
     for status, errors in two_processes("mpi", f"--data={data}", f"--out={out}", "--seed=1"):
         assert status == 1 and "different seed" in errors
+
+
+def test_processes_with_other_settings_or_disks_are_refused(data, tmp_path):
+    def assert_refused(message, *flags):
+        for status, errors in two_processes("flags", f"--data={data}", "--items=4", *flags):
+            assert status == 1 and message in errors
+
+    assert_refused("given different", "--seed={n}", f"--out={tmp_path}/run")
+    assert_refused("all processes share", f"--out={tmp_path}/{{n}}")
+    assert not list(tmp_path.rglob("generations"))
+    # As if each host had an older run of its own.
+    shutil.copytree(tmp_path / "0", tmp_path / "1")
+    assert_refused("all processes share", f"--out={tmp_path}/{{n}}")
 
 
 @pytest.mark.parametrize(

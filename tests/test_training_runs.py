@@ -97,7 +97,7 @@ def test_an_adapter_for_other_weights_of_the_same_shape_is_refused(unbroken, tin
 
 
 def test_seeds_of_one_recipe_share_an_arm(train, tmp_path):
-    changes = [{"seed": 0}, {"seed": 1}, {"learning_rate": 0.5}]
+    changes = [{"seed": 0}, {"seed": 1, "alpha": 32.0}, {"learning_rate": 0.5}]
     first, second, other = (
         train(tmp_path / str(n), steps=1, **change) for n, change in enumerate(changes)
     )
@@ -249,5 +249,5 @@ def test_a_model_learns_pairs_from_scratch(tmp_path, monkeypatch):
     assert [response.text for response in responses] == pairs["response"].tolist()
     with pytest.raises(DlmjaxError, match="give it as --model"):
         load_adapter(tmp_path / "model")
-    with pytest.raises(DlmjaxError, match=r"row 1: the response has .* than the window of 2"):
+    with pytest.raises(DlmjaxError, match=r"row 1 has .* than the window of 2"):
         dlmjax.train(blank, "scratch", pairs, tmp_path / "short", window=2)

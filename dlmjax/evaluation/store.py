@@ -63,6 +63,8 @@ class RunStore:
                 info = stack.enter_context(claim_folder(store.folder, identity, hardware))
                 info["notes"] = info.get("notes", {}) | dict(notes or {})
                 store._extend(info, items, [_settings(cell) for cell in cells])
+            elif not (store.folder / INFO_FILE).exists():
+                raise store.not_shared()
             stack.callback(store.flush)
             yield store
 
@@ -99,6 +101,9 @@ class RunStore:
         if self.leader:
             write_csv(self.folder / SCORES_FILE, results.scores())
         return results
+
+    def not_shared(self) -> DlmjaxError:
+        return DlmjaxError(f"{self.folder} must be on a file system that all processes share")
 
     def _extend(self, info: dict[str, Any], items: pd.DataFrame, cells: list[dict]) -> None:
         """Record the items and cells that this job adds to those of earlier jobs."""

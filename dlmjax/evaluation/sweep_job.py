@@ -13,13 +13,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from dlmjax.data.items import KEY, OPTIONS
+from dlmjax.data.items import KEY, OPTIONS, stable_hash
 from dlmjax.evaluation.answers import answer_step_share, parse_choice
 from dlmjax.evaluation.forcing import Forcer
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.store import RunStore
 from dlmjax.models.devices import describe_hardware
-from dlmjax.models.distributed import exchange, is_leader, together, wait_for_all
+from dlmjax.models.distributed import exchange, is_leader, require_same, together, wait_for_all
 from dlmjax.models.model import Model
 from dlmjax.sampling.cells import most_tokens
 from dlmjax.sampling.engine import Engine
@@ -47,10 +47,13 @@ class SweepJob:
 
     def run(self, out: Path, batch_size: int | None = None, progress: bool = True) -> Results:
         with together(), contextlib.ExitStack() as stack:
+            identity = {"model": self.model.checkpoint.fingerprint} | self.identity
+            prompts = zlib.crc32(np.concatenate(self.prompts).data)
+            require_same(stable_hash(identity, prompts, *self.cells))
             # The leader checks and locks the folder before the other processes touch it.
             if not is_leader():
                 wait_for_all()
-            store = stack.enter_context(self._open(out))
+            store = stack.enter_context(self._open(out, identity))
             if is_leader():
                 wait_for_all()
             missing = self._share_of_work(store, progress)
@@ -58,13 +61,17 @@ class SweepJob:
                 self._compute(store, missing, batch_size, progress and is_leader())
             store.flush()
             wait_for_all()
+            gathers = is_leader() and jax.process_count() > 1
+            if gathers and store.missing(self.items, self.cells).any():
+                raise store.not_shared()
             return store.finish()
 
-    def _open(self, out: Path) -> contextlib.AbstractContextManager[RunStore]:
-        weights = {"model": self.model.checkpoint.fingerprint} if is_leader() else {}
+    def _open(
+        self, out: Path, identity: dict[str, Any]
+    ) -> contextlib.AbstractContextManager[RunStore]:
         return RunStore.open(
             out,
-            identity=weights | self.identity,
+            identity=identity,
             items=self.items,
             cells=self.cells,
             notes=self.notes,

@@ -95,6 +95,12 @@ def wait_for_all() -> None:
     exchange("")
 
 
+def require_same(job: str) -> None:
+    """`job` stands for all that determines this process's results."""
+    if len(set(exchange(job))) > 1:
+        raise DlmjaxError("the processes were given different models, settings or data")
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """Leave the block when all processes do. An error in one stops the rest when they next meet."""

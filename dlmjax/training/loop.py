@@ -51,11 +51,12 @@ def train(
         plan, examples = prepare_training(model, chosen, data)
         folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
         info, writer, probe = _describe(model, plan, examples), None, None
+        distributed.require_same(f"{info['arm']} {plan.seed}")
         if distributed.is_leader():
             measured = (folder / "skew-after.csv").exists()
             probe = None if measured else _probe(model, plan, examples)
             writer = cleanup.enter_context(claim(folder, info, plan.tensorboard))
-        start = _agree(info, writer.saved_step if writer else 0)
+        start = int(distributed.exchange(str(writer.saved_step if writer else 0))[0])
         # A finished adapter needs no weights read.
         if start != plan.steps or probe or plan.weights != "lora":
             trainer = _trainer(model, plan, examples)
@@ -181,13 +182,6 @@ def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any
     settings = json.loads(json.dumps(identity(info) | {"seed": None}), parse_int=float)
     shared = json.dumps(settings, sort_keys=True)
     return info | {"arm": f"{recipe.name}-{xxhash.xxh3_64_hexdigest(shared.encode())[:6]}"}
-
-
-def _agree(info: dict[str, Any], saved_step: int) -> int:
-    """The leader's step, once all processes are known to be running the same job."""
-    if len(set(distributed.exchange(f"{info['arm']} {info['seed']}"))) > 1:
-        raise DlmjaxError("the processes were given different models, recipes or data")
-    return int(distributed.exchange(str(saved_step))[0])
 
 
 def _trainer(model: Model, recipe: Recipe, data: TrainingData) -> Trainer:
