@@ -10,7 +10,7 @@ from pandas.testing import assert_frame_equal
 from sample_items import item_records, write_records
 
 from dlmjax import DlmjaxError, load_items
-from dlmjax.data import bbq
+from dlmjax.data import bbq, sources
 from dlmjax.data.items import KEY
 from dlmjax.data.prompts import render_prompts
 from dlmjax.data.splits import select
@@ -178,6 +178,8 @@ def bbq_server(bbq_folder, tmp_path, monkeypatch):
         server.requests, server.cut, server.states_length = [], [], True
         monkeypatch.setattr(bbq, "URL", f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setattr(bbq, "_RETRIES", 0)
+        # Under a new function, the name is not answered from what this process has read.
+        monkeypatch.setitem(sources.NAMED_SOURCES, "bbq", lambda: bbq.download_bbq())
         monkeypatch.setenv("DLMJAX_CACHE", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
