@@ -93,6 +93,13 @@ def test_new_numbers_compile_nothing(model, prompts, compilations):
     assert compilations == []
 
 
+def test_a_prompt_of_another_length_compiles_nothing(tiny_model, compilations):
+    dlmjax.generate(tiny_model("llada"), [[7] * 35], BASE)
+    compilations.clear()
+    dlmjax.generate(tiny_model("llada"), [[9] * 60], BASE)
+    assert compilations == []
+
+
 def test_cells_that_are_the_same_run_once(tiny_model, prompts):
     one_step = BASE.replace(tokens_per_step=8, stop_at_end=False)
     usage, responses = run(

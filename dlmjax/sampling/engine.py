@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
 from dlmjax.errors import DlmjaxError
+from dlmjax.models.appetite import FINEST_WIDTH, width_multiple
 from dlmjax.models.config import Config
 from dlmjax.models.devices import can_run_fp8
 from dlmjax.models.lora import merged_if_small
@@ -45,13 +46,23 @@ class Usage:
 
 
 class Engine:
-    def __init__(self, network: Transformer, mesh: Mesh, batch_size: int | None = None) -> None:
-        """By default `batch_size`, the rows in a batch, is chosen from free memory."""
+    def __init__(
+        self,
+        network: Transformer,
+        mesh: Mesh,
+        batch_size: int | None = None,
+        forwards: float | None = None,
+    ) -> None:
+        """By default `batch_size`, the rows in a batch, is chosen from free memory.
+
+        A job that expects few `forwards` in all pads its prompts further, and so compiles less.
+        """
         if batch_size is not None and batch_size < 1:
             raise DlmjaxError(f"batch_size must be 1 or more, not {batch_size}")
         self.network, self.mesh, self.batch_size = network, mesh, batch_size
         self.config = network.config
         self.usage = Usage()
+        self._multiple = width_multiple(self.config, mesh, forwards) if forwards else FINEST_WIDTH
         self._most_rows: dict[Program, int] = {}
 
     def run(
@@ -93,7 +104,7 @@ class Engine:
                 continue
             lengths = [len(prompts[index]) for index in needed.tolist()]
             pool = self._pool(program, lengths)
-            size, widths = pool.size, sizing.prompt_widths(lengths, pool.size)
+            size, widths = pool.size, sizing.prompt_widths(lengths, pool.size, self._multiple)
             jobs = (
                 job_for(index, width, cell)
                 for width, cell in itertools.product(np.unique(widths).tolist(), group)

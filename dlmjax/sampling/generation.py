@@ -39,7 +39,7 @@ def generate(
         for name, prompt in named.items()
     ]
     finished = {}
-    engine = Engine(model.network, model.mesh, batch_size)
+    engine = Engine(model.network, model.mesh, batch_size, forwards=len(ids) * cell.window)
     with progress_bar("Generating", len(ids), progress) as advance:
         for response in engine.run(ids, [cell], _names(ids), seed):
             finished[response.prompt] = as_generation(model, response)

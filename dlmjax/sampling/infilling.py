@@ -53,7 +53,7 @@ def infill(
         block_length=block,
         stop_at_end=cuts and GAP not in asked,
     )
-    [filled] = Engine(model.network, model.mesh).run(
+    [filled] = Engine(model.network, model.mesh, forwards=cell.window).run(
         [ids], [cell], [str(canvas.tolist())], seed, templates=[template]
     )
 

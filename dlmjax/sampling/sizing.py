@@ -55,7 +55,7 @@ def batch_rows(
     return shards * max((size for size in sizes if size <= fitting), default=1)
 
 
-def prompt_widths(lengths: Sequence[int], rows: int) -> np.ndarray:
+def prompt_widths(lengths: Sequence[int], rows: int, multiple: int = FINEST_WIDTH) -> np.ndarray:
     """The padded width of each prompt. Every width in use has at least a batch of prompts.
 
     So the shapes that get compiled depend on the prompts alone, never on when rows finish.
@@ -64,7 +64,7 @@ def prompt_widths(lengths: Sequence[int], rows: int) -> np.ndarray:
     ranks = np.arange(len(lengths))
     leaders = np.minimum(ranks // rows, max(len(lengths) // rows - 1, 0)) * rows
     widths = np.empty(len(lengths), int)
-    widths[longest_first] = [round_up(lengths[i], FINEST_WIDTH) for i in longest_first[leaders]]
+    widths[longest_first] = [round_up(lengths[i], multiple) for i in longest_first[leaders]]
     return widths
 
 

@@ -49,7 +49,8 @@ class Teaching(NamedTuple):
 
 def rollout_rows(examples: Sequence[Example], context: Context) -> list[Row]:
     assert context.sampler is not None
-    engine = Engine(context.student, context.mesh, _rollout_batch(examples, context))
+    forwards = context.run_length * context.window
+    engine = Engine(context.student, context.mesh, _rollout_batch(examples, context), forwards)
     prompts, names = zip(*((each.prompt, str(each.number)) for each in examples), strict=True)
     rollouts = engine.run(prompts, [context.sampler], names, context.seed)
     return [
