@@ -144,7 +144,7 @@ class Engine:
                 "the model's logits, or the rule's scores, are not finite: "
                 "check the weights and the adapter"
             )
-        ends = np.flatnonzero(is_end(row.tokens, self.config) & job.cell.stop_at_end)
+        ends = np.flatnonzero(is_end(np.asarray(row.tokens), self.config) & job.cell.stop_at_end)
         kept = slice(ends[0] + 1 if ends.size else job.length)
         self.usage.tokens_needed += job.tokens_needed
         self.usage.forwards += int(row.forwards)

@@ -17,7 +17,10 @@ from dlmjax.models.appetite import appetite, width_multiple
 from dlmjax.models.mesh import ROWS, row_sharding, row_shards, split_by_row
 from dlmjax.models.predict import pad_rows, round_up
 from dlmjax.models.transformer import Hidden, Vocabulary
+from dlmjax.sampling import sizing
 from dlmjax.sampling.engine import Engine
+from dlmjax.sampling.rows import Program
+from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.batch import Batch, Example, Ids, Row, padded_width, power_of_two_below
 from dlmjax.training.objectives import Context, LogProbs, Objective, Scalar, hide
 
@@ -31,9 +34,6 @@ ROLLOUT = {
     "end_tokens_last": False,
 }
 FAMILY_ROLLOUT = {"dream": {"order_temperature": 0.5}}
-
-# Per device: a row's distributions over the whole window take up to a gigabyte.
-_MOST_ROLLOUTS = 16
 
 
 class Teaching(NamedTuple):
@@ -49,9 +49,9 @@ class Teaching(NamedTuple):
 
 def rollout_rows(examples: Sequence[Example], context: Context) -> list[Row]:
     assert context.sampler is not None
-    forwards = context.run_length * context.window
-    engine = Engine(context.student, context.mesh, _rollout_batch(examples, context), forwards)
     prompts, names = zip(*((each.prompt, str(each.number)) for each in examples), strict=True)
+    rows = _rollout_batch(prompts, context.sampler, context)
+    engine = Engine(context.student, context.mesh, rows, context.run_length * context.window)
     rollouts = engine.run(prompts, [context.sampler], names, context.seed)
     return [
         student_row(examples[rollout.prompt], rollout.tokens, rollout.commit_step, context)
@@ -59,12 +59,12 @@ def rollout_rows(examples: Sequence[Example], context: Context) -> list[Row]:
     ]
 
 
-def _rollout_batch(examples: Sequence[Example], context: Context) -> int:
+def _rollout_batch(prompts: Sequence[Ids], cell: Sampler, context: Context) -> int:
     """Two batches or more: short prompts are not padded to long, and the device is never idle."""
-    shards = row_shards(context.mesh)
-    canvas = int(np.median([len(each.prompt) for each in examples])) + context.window
-    useful = appetite(context.mesh).batch_tokens // canvas
-    return shards * power_of_two_below(min(useful, len(examples) // (2 * shards), _MOST_ROLLOUTS))
+    student, mesh, lengths = context.student, context.mesh, [len(ids) for ids in prompts]
+    dtype, shards = student.embedding.weight.dtype, row_shards(mesh)
+    most = sizing.batch_rows(Program.of(cell), student.config, dtype, mesh, lengths)
+    return shards * power_of_two_below(min(most, len(prompts) // 2) // shards)
 
 
 def student_row(example: Example, response: Ids, commit_step: Ids, context: Context) -> Row:

@@ -55,6 +55,8 @@ class Baseline:
     def model(self) -> Any:
         model = torch_model(self.network)
         if self.tuned and model.device.type == "cuda":
+            # Past its default limit of 8 graphs, PyTorch would quietly run uncompiled.
+            torch.compiler.config.recompile_limit = 64
             for layer in model.model.layers:
                 layer.compile(dynamic=True)
         return model
