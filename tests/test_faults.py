@@ -147,7 +147,7 @@ def test_a_full_disk(job, real, uninterrupted, tmp_path):
         (sweep, "**/*.parquet"),
         (sweep, "scores.csv"),
         (sft, "metrics.jsonl"),
-        (sft, "checkpoints/4/weights/**/d/*"),
+        (sft, "checkpoints/4/weights/d/*"),
         (sft, "checkpoints/4/progress/*"),
         long_only(sft, "checkpoints/**/*"),
         long_only(all_weights, "*.safetensors"),
@@ -168,14 +168,11 @@ def test_a_truncated_file_is_made_again(job, pattern, uninterrupted, tmp_path):
     print(f"{len(files)} files")
 
 
-def test_a_changed_value_in_a_checkpoint_is_noticed(uninterrupted, tmp_path, capsys):
+def test_other_values_in_a_checkpoint_are_noticed(uninterrupted, tmp_path, capsys):
     out = shutil.copytree(uninterrupted(sft), tmp_path / "out")
-    path = max(out.glob("checkpoints/4/weights/**/d/*"), key=os.path.getsize)
-    content = bytearray(path.read_bytes())
-    for place in range(len(content) // 4, len(content) // 2, 97):
-        content[place] ^= 1
-    path.write_bytes(content)
-    with pytest.raises(DlmjaxError, match=r"is damaged .* run its training again"):
+    shutil.rmtree(out / "checkpoints/4/weights")
+    shutil.copytree(out / "checkpoints/3/weights", out / "checkpoints/4/weights")
+    with pytest.raises(DlmjaxError, match=r"fails its checksum.* run its training again"):
         load_adapter(out)
     sft(out)
     assert "after step 3 of 4" in capsys.readouterr().err

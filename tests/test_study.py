@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from conftest import FIXTURES
-from faults import LONG
+from faults import LONG, saved_work
 from small_jobs import write_utility_data
 from synthetic_runs import invented_items
 from typer.testing import CliRunner
@@ -59,11 +59,6 @@ def loads(monkeypatch):
     return families
 
 
-def stamps(folder):
-    results = [*folder.rglob("answers/*.parquet"), *folder.rglob("generations/*.parquet")]
-    return {path: path.stat().st_mtime_ns for path in [*results, *folder.rglob("metrics.jsonl")]}
-
-
 def test_the_papers_study_runs_and_is_not_run_twice(small, tmp_path, loads):
     arms = read_study("paper", {}).settings["arms"]
     # Each objective and term costs a compilation, and test_training_runs.py has them all.
@@ -80,9 +75,9 @@ def test_the_papers_study_runs_and_is_not_run_twice(small, tmp_path, loads):
     assert "in place of the paper" in (tmp_path / "report.html").read_text()
     assert json.loads((tmp_path / "report.json").read_text())["as_published"]
 
-    finished = stamps(tmp_path)
+    finished = saved_work(tmp_path)
     assert dlmjax.study("paper", tmp_path, shard=(0, 2), **settings).tables["runs"].equals(runs)
-    assert (stamps(tmp_path), len(loads)) == (finished, 2)
+    assert (saved_work(tmp_path), len(loads)) == (finished, 2)
     longer = settings | {"train": small["train"] | {"steps": 3}}
     with pytest.raises(dlmjax.DlmjaxError, match="different steps"):
         dlmjax.study("paper", tmp_path, shard=(0, 2), **longer)
