@@ -22,7 +22,7 @@ from dlmjax.models.devices import describe_hardware
 from dlmjax.models.distributed import exchange, is_leader, require_same, together, wait_for_all
 from dlmjax.models.model import Model
 from dlmjax.sampling.cells import most_tokens
-from dlmjax.sampling.engine import Engine
+from dlmjax.sampling.engine import Engine, is_end
 from dlmjax.sampling.generation import response_text
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.terminal import notice, progress_bar
@@ -136,7 +136,7 @@ class SweepJob:
                 "forwards": response.forwards,
                 "tokens_run": response.tokens_run,
             }
-            is_word = ~np.isin(response.tokens, self.model.config.end_ids)
+            is_word = ~is_end(response.tokens, self.model.config)
             words = response.tokens[is_word]
             if row["choice"] is not None:
                 steps = response.commit_step[is_word].tolist()

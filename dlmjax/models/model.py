@@ -48,7 +48,8 @@ class Model:
         self.checkpoint, self.preset = _find(source)
         config = self.checkpoint.config
         # Before any weights are fetched, and before a run records the CPU's dtype.
-        devices.refuse_idle_gpu(config)
+        if mesh is None:
+            devices.refuse_idle_gpu(config)
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self.dtype = devices.choose_dtype(config, dtype)
         self.mesh = mesh or devices.choose_mesh(config, self.dtype)
