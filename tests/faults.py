@@ -71,7 +71,8 @@ def _run_logged(log, env, function, arguments):
     os.environ.update(env)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    faulthandler.enable()
+    # JAX aborts from a thread of its own, and reading a running thread's stack can itself crash.
+    faulthandler.enable(all_threads=False)
     try:
         function(*arguments)
     finally:
