@@ -1,5 +1,6 @@
 """SIGTERM and Ctrl-C: drop the step in progress, and leave the loop time to save."""
 
+import _thread
 import contextlib
 import signal
 import threading
@@ -7,6 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_PATIENCE_SECONDS = 0.2
 
 
 class _AbandonedError(BaseException):
@@ -24,14 +27,16 @@ class Stop:
         A dOPSD step can outlast the half minute that a scheduler allows.
         """
         try:
-            self._abandons = True
-            result = None if self.signal else work()
+            try:
+                self._abandons = True
+                return None if self.signal else work()
+            finally:
+                self._abandons = False
+        except (_AbandonedError, Exception):  # JAX's C++ turns the first into a ValueError
             self._abandons = False
-            return result
-        except _AbandonedError:
+            if not self.signal:
+                raise
             return None
-        finally:
-            self._abandons = False
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -47,8 +52,13 @@ class Stop:
     def _ask(self, number: int, frame: object) -> None:
         self.signal = number
         if self._abandons:
-            self._abandons = False
+            # Python drops what is raised during a finaliser, and the work would go on.
+            threading.Timer(_PATIENCE_SECONDS, self._ask_again).start()
             raise _AbandonedError
+
+    def _ask_again(self) -> None:
+        if self._abandons:
+            _thread.interrupt_main(signal.Signals(self.signal))
 
 
 def as_exception(number: int) -> BaseException:
