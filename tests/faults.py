@@ -85,9 +85,9 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def save_often():
+def save_often(seconds=0.01):
     """So that a small sweep has as many moments of each kind as a large one."""
-    run_folder.FLUSH_SECONDS, run_folder.PART_ROWS = 0.01, 8
+    run_folder.FLUSH_SECONDS, run_folder.PART_ROWS = seconds, 8
 
 
 def on_file_operation(folder, react):

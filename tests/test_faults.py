@@ -111,9 +111,11 @@ def test_killed_at_random_moments(job, kills, latest, uninterrupted, tmp_path):
 
 
 def fill_the_disk(job, folder, real, expected):
-    faults.save_often()
     disk, out = faults.Disk(folder, real), folder / "out"
+    # Counted without the timed saves, so that a run of any speed gets as far as each write.
+    faults.save_often(seconds=3600)
     job(out)
+    faults.save_often()
     writes, refused = range(1, disk.writes + 1), 0
     chosen = random.Random(0).sample(writes, min(len(writes), 40 if LONG else 3))
     for write in chosen:
