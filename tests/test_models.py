@@ -16,7 +16,7 @@ from dlmjax.models.config import read_config
 from dlmjax.models.mesh import make_mesh
 from dlmjax.models.tokenizer import Tokenizer
 from dlmjax.models.weights import parameter_shapes
-from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
+from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B, one_device
 
 SHARD = "model-00001-of-00002.safetensors"
 ROLES = ("user", "assistant")
@@ -226,8 +226,11 @@ def test_a_large_model_is_not_run_on_the_cpu_beside_an_unused_gpu(public_data, m
     monkeypatch.setattr(devices, "has_nvidia_gpu", lambda: True)
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-    with pytest.raises(DlmjaxError, match=r"pip install 'jax\[cuda13\]"):
-        Model(public_data / "hub/LLaDA-8B-Instruct")
+    for mesh in (None, one_device()):
+        with pytest.raises(DlmjaxError, match=r"pip install 'jax\[cuda13\]"):
+            Model(public_data / "hub/LLaDA-8B-Instruct", mesh=mesh)
+    monkeypatch.setattr(devices, "total_memory", lambda device: 2**30)
+    assert Model(public_data / "hub/Dream-v0-Instruct-7B", for_planning=True).mesh.size == 1
 
 
 def test_bfloat16_is_close_to_float32(model, family, reference_prompts):

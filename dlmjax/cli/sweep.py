@@ -56,7 +56,7 @@ def sweep(
     if plan or tflops is not None:
         from dlmjax.workflows import planning
 
-        opened = planning.open_for_planning(model, adapter, dtype)
+        opened = Model(model, adapter, dtype, for_planning=True)
         job = sweeping.sweep_job(opened, recipe, axes, None, exclude=exclude, **given)
         name = sweeping.default_folder(opened).name
         estimate = planning.make_plan(

@@ -83,7 +83,7 @@ def can_run_fp8(device: Any) -> bool:
     return not 0 < compute_capability(device) < 8.9
 
 
-def choose_mesh(config: Config, dtype: np.dtype) -> Mesh:
+def choose_mesh(config: Config, dtype: np.dtype, must_fit: bool = True) -> Mesh:
     """Every local device, with the weights split over as few of them as hold a copy."""
     devices = jax.local_devices()
     size, room = config.weights * dtype.itemsize, _WEIGHT_SHARE * total_memory(devices[0])
@@ -92,7 +92,7 @@ def choose_mesh(config: Config, dtype: np.dtype) -> Mesh:
     for shards in range(1, most + 1):
         if len(devices) % shards == 0 and size / shards <= room:
             return make_mesh(devices, fsdp=shards)
-    if size / most > total_memory(devices[0]):
+    if must_fit and size / most > total_memory(devices[0]):
         hint = " (XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives it more of a GPU)"
         raise DlmjaxError(
             f"the weights take {size / 2**30:.1f} GiB in {dtype.name}, more than the "

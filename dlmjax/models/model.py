@@ -43,16 +43,19 @@ class Model:
         adapter: AdapterSource | None = None,
         dtype: Any = None,
         mesh: Mesh | None = None,
+        *,
+        for_planning: bool = False,
     ) -> None:
+        """A model `for_planning` is never run, so it need not suit this machine."""
         self.name = str(source)
         self.checkpoint, self.preset = _find(source)
         config = self.checkpoint.config
         # Before any weights are fetched, and before a run records the CPU's dtype.
-        if mesh is None:
+        if not for_planning:
             devices.refuse_idle_gpu(config)
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self.dtype = devices.choose_dtype(config, dtype)
-        self.mesh = mesh or devices.choose_mesh(config, self.dtype)
+        self.mesh = mesh or devices.choose_mesh(config, self.dtype, must_fit=not for_planning)
         named_ends = {self.tokenizer.token_id(token) for token in config.family.end_tokens}
         end_ids = self.checkpoint.declared_end_ids() | {
             id_ for id_ in named_ends if id_ is not None

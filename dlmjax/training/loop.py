@@ -186,7 +186,6 @@ def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any
 
 def _trainer(model: Model, recipe: Recipe, data: TrainingData) -> Trainer:
     config, mesh, wide = model.config, model.mesh, np.dtype(np.float32)
-    devices.refuse_idle_gpu(config)
     devices.prepare_runtime()
     if recipe.weights == "lora":
         base = model.network

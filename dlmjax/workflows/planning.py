@@ -3,8 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from dlmjax.evaluation.utility import likelihood
 from dlmjax.models.appetite import appetite
 from dlmjax.models.devices import total_memory
 from dlmjax.models.lora import lora_shapes
-from dlmjax.models.mesh import make_mesh, row_shards
+from dlmjax.models.mesh import row_shards
 from dlmjax.models.model import Model
 from dlmjax.sampling import sizing
 from dlmjax.sampling.cells import canonical, most_tokens
@@ -72,14 +71,6 @@ class Plan:
             cells = [job, row.stage, row.work, _duration(row.seconds), f"{row.gib:.1f}"]
             table.add_row(*(Text(printable(cell)) for cell in cells))
         return Group(table, "", *(Text(printable(note)) for note in self.notes))
-
-
-def open_for_planning(source: str | Path, adapter: Any = None, dtype: Any = None) -> Model:
-    """A model that need not fit in this machine's memory."""
-    try:
-        return Model(source, adapter, dtype)
-    except DlmjaxError:
-        return Model(source, adapter, dtype, make_mesh(jax.local_devices()))
 
 
 def make_plan(jobs: Sequence[tuple[str, Model, list[Work]]], tflops: float | None = None) -> Plan:

@@ -43,10 +43,9 @@ def study(
     index, count = shard or _slurm_shard()
     if not 0 <= index < count:
         raise DlmjaxError(f"shard {index}/{count} does not exist: they count from 0 to N − 1")
-    open_model = planning.open_for_planning if plan else Model
 
     def open_base(name: str) -> BaseModelJobs:
-        return BaseModelJobs(spec, open_model(name, None, spec.settings.get("dtype")))
+        return BaseModelJobs(spec, Model(name, dtype=spec.settings.get("dtype"), for_planning=plan))
 
     bases = {name: open_base(name) for name in spec.settings["models"]}
     jobs = [job for base in bases.values() for job in base.jobs]
