@@ -10,6 +10,9 @@ from dlmjax.models.config import Config
 FINEST_WIDTH, COARSEST_WIDTH = 8, 32
 """Rows are padded to a multiple of one of these, or between."""
 
+MOST_LOGITS = 2**26
+"""How many logits, over all rows, a loss or a likelihood forms at once: 256 MiB in float32."""
+
 _SPREAD_OF_LENGTHS = 128
 
 

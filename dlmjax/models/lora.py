@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from dlmjax.errors import unknown
 from dlmjax.models.config import Config
-from dlmjax.models.linear import PROJECTED, project, thin_project
+from dlmjax.models.linear import PROJECTED, Linear, project, thin_project
 from dlmjax.models.transformer import PROJECTIONS, Transformer
 from dlmjax.models.weights import Shape, parameter_shapes
 
@@ -84,15 +84,19 @@ def with_lora(base: Transformer, tensors: Tensors, scale: float, mesh: Mesh) -> 
 def merged_if_small(network: Transformer) -> Transformer:
     """For many forward passes: a small float32 model with its adapter added to its matrices."""
     is_wide = network.embedding.weight.dtype == jnp.float32
-    if not is_wide or network.config.weights > _MOST_WEIGHTS_MERGED:
+    if not (is_wide and network.config.weights <= _MOST_WEIGHTS_MERGED and _adapted(network)):
         return network
     merged = jax.tree.map(lambda leaf: leaf, network)
-    for linear in (getattr(layer, name) for layer in merged.layers for name in PROJECTIONS):
-        if linear.lora is not None:
-            weight = linear.weight[...]
-            total = jax.device_put(_add_update(weight, linear.lora), weight.sharding)
-            linear.weight, linear.lora = nnx.Param(total), None
+    for linear in _adapted(merged):
+        weight = linear.weight[...]
+        total = jax.device_put(_add_update(weight, linear.lora), weight.sharding)
+        linear.weight, linear.lora = nnx.Param(total), None
     return merged
+
+
+def _adapted(network: Transformer) -> list[Linear]:
+    linears = (getattr(layer, name) for layer in network.layers for name in PROJECTIONS)
+    return [linear for linear in linears if linear.lora is not None]
 
 
 @jax.jit

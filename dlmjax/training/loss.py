@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from dlmjax.models.appetite import MOST_LOGITS
 from dlmjax.models.mesh import split_by_row
 from dlmjax.models.transformer import Hidden, Remat, Transformer, Vocabulary
 from dlmjax.training.batch import NO_TOKEN, Batch, power_of_two_below
 from dlmjax.training.fairness import Fairness, Term, per_group
 from dlmjax.training.objectives import Scalar
-
-MOST_LOGITS = 2**26
-"""How many logits, over all rows, are formed at once: 256 MiB in float32."""
 
 
 def batch_loss(

@@ -3,12 +3,11 @@
 import numpy as np
 from jax.sharding import Mesh
 
-from dlmjax.models.appetite import appetite
+from dlmjax.models.appetite import MOST_LOGITS, appetite
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import row_shards
 from dlmjax.models.transformer import Remat
 from dlmjax.training.batch import power_of_two_above, power_of_two_below
-from dlmjax.training.loss import MOST_LOGITS
 
 BYTES_PER_TRAINED_WEIGHT = 22
 """Weights, gradients and Adam's two moments in float32, and the copies that a step makes."""

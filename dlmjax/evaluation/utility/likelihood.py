@@ -18,7 +18,7 @@ import xxhash
 from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.appetite import appetite
+from dlmjax.models.appetite import MOST_LOGITS, appetite
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import row_sharding, row_shards
 from dlmjax.models.model import Model
@@ -30,7 +30,6 @@ MASK_SAMPLES = 128
 
 # Compiling a shape takes as long as several batches, so rarer widths are padded to the next.
 _BATCHES_PER_SHAPE = 4
-_LOGITS_AT_ONCE = 2**26
 
 Tokens = Int[np.ndarray, " length"]
 
@@ -222,6 +221,6 @@ def _look_up(
         return jnp.take_along_axis(jax.nn.log_softmax(logits), column[1], -1), logits.argmax(-1)
 
     columns = hidden.swapaxes(0, 1), wanted.swapaxes(0, 1)
-    at_once = max(_LOGITS_AT_ONCE // (len(hidden) * head.weight.shape[0]), 1)
+    at_once = max(MOST_LOGITS // (len(hidden) * head.weight.shape[0]), 1)
     logs, best = jax.lax.map(at_target, columns, batch_size=at_once)
     return logs.swapaxes(0, 1), best.T
