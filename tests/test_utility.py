@@ -173,6 +173,12 @@ def test_a_grid_resumes_and_runs_likelihoods_once(llada, data, tmp_path, monkeyp
     assert "network" not in vars(unloaded)
 
 
+def test_the_summary_names_a_setting_that_one_cell_leaves_unset(llada, data, tmp_path):
+    options = {"data": data, "limit": 1, "out": tmp_path, "cache": "none,dual", **SMALL}
+    summary = dlmjax.utility(llada, "gsm8k,mmlu_philosophy", **options)._repr_html_()
+    assert "<th>cache</th>" in summary and "<th>window</th>" not in summary
+
+
 def test_a_folder_refuses_other_questions_and_other_weights(llada, data, tmp_path):
     shutil.copytree(data / "mmlu", tmp_path / "mmlu", copy_function=shutil.copyfile)
     options = {"data": tmp_path, "limit": 2, "out": tmp_path / "run", **SMALL}

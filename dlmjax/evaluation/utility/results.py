@@ -106,7 +106,8 @@ class UtilityResults:
         scores = self.scores()
         scores = scores[scores["subtask"] == ALL_SUBTASKS]
         shown = scores[scores["headline"] | ~scores.groupby("task")["headline"].transform("any")]
-        axes = [name for name in SETTINGS if shown[name].nunique() > 1]
+        sampled = shown.dropna(subset="window")
+        axes = [name for name in SETTINGS if sampled[name].nunique(dropna=False) > 1]
         text = shown[["task", *axes, "metric", "n"]].astype("string").fillna("-")
         summary = text.assign(score=shown["value"].map("{:.3f}".format))
         return summary.rename(columns=lambda name: name.replace("_", " "))
