@@ -38,6 +38,20 @@ def test_top_p_at_its_edges(probs, top_p, kept):
     assert jit_nucleus(np.float32(probs), np.float32(top_p)).tolist() == list(map(bool, kept))
 
 
+@given(
+    seed=st.integers(0, 10**6),
+    sharpness=st.floats(0.1, 8),
+    top_p=st.sampled_from([0.1, 0.5, 0.95, 1]),
+    top_k=st.integers(1, VOCAB + 1),
+)
+def test_top_k_cuts_the_nucleus_and_keeps_ties(seed, sharpness, top_p, top_k):
+    logits = np.random.default_rng(seed).normal(size=VOCAB).round(1) * sharpness
+    probs = np.asarray(jax.nn.softmax(logits.astype(np.float32)))
+    likeliest = probs >= np.sort(probs)[::-1][:top_k][-1]
+    expected = likeliest & jit_nucleus(probs, np.float32(top_p))
+    assert jit_nucleus(probs, np.float32(top_p), np.int32(top_k)).tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("temperature", [0.5, 2.0])
 def test_draws_follow_the_tempered_softmax_over_a_real_vocabulary(temperature):
     possible = np.array([0, 127, 128, 70_000, 152_063])

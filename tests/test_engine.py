@@ -236,6 +236,7 @@ def test_bad_prompts(tiny_model, prompt, message):
         ({"schedule": "steep"}, "unknown schedule"),
         ({"temperature": float("nan")}, "temperature must be 0 or more"),
         ({"top_p": 0}, "top_p must be above 0"),
+        ({"top_k": 0}, "top_k must be from 1"),
         ({"window": 10**9}, "window must be from 1 to 4096"),
         ({"window": 1.5}, "whole number"),
         ({"cache": "full"}, "unknown cache"),

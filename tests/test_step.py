@@ -63,6 +63,11 @@ def test_top_p_follows_temperature_and_counts_the_mask():
     assert_distributed(rows.tokens, [0, 0.2**2, 0, 0.15**2, 0, 0])
 
 
+def test_top_k_counts_the_mask_and_needs_no_top_p():
+    rows = run([0.1, 0.2, 0.05, 0.15, 0.4, 0.1], tokens_per_step=4, temperature=1, top_k=3)
+    assert_distributed(rows.tokens, [0, 0.2, 0, 0.15, 0, 0])
+
+
 def test_a_nucleus_of_the_mask_alone_gives_the_next_likeliest_token():
     rows = run([0.01, 0.05, 0.04, 0, 0.9, 0], tokens_per_step=4, temperature=1, top_p=0.5)
     assert (rows.tokens == 1).all() and rows.finite.all()

@@ -13,7 +13,7 @@ from dlmjax.sampling.naming import Field, look_up, resolve_name
 from dlmjax.sampling.sampler import Sampler
 
 _NAMED: tuple[Field, ...] = ("remasking", "schedule")
-CAUSAL_SETTINGS = ("window", "temperature", "top_p", "stop_at_end", "fp8")
+CAUSAL_SETTINGS = ("window", "temperature", "top_p", "top_k", "stop_at_end", "fp8")
 
 # Cells that differ only in other fields share their noise. So a response stopped at its end is a
 # prefix of the full one, and an approximation is compared with the exact path on equal terms.
@@ -70,6 +70,7 @@ def canonical(cell: Sampler) -> Sampler:
             remasking="low_confidence",
             schedule="even",
             top_p=1.0,
+            top_k=None,
             end_tokens_last=False,
             tempered_confidence=False,
             order_temperature=0.0,

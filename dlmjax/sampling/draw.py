@@ -1,4 +1,4 @@
-"""Top-p and drawing a token, in passes over the vocabulary that never sort it."""
+"""Top-p, top-k and drawing a token, in passes over the vocabulary that never sort it."""
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,28 @@ Scalar = Float[Array, ""]
 _GROUP = 128
 
 
-def nucleus(probs: Vocab, top_p: Scalar) -> Bool[Array, " vocab"]:
-    """The smallest set of likeliest tokens whose mass exceeds `top_p`; ties go to the lowest id."""
+def nucleus(
+    probs: Vocab, top_p: Scalar, top_k: Int[Array, ""] | None = None
+) -> Bool[Array, " vocab"]:
+    """The smallest set of likeliest tokens whose mass exceeds `top_p`; ties go to the lowest id.
+
+    Of those, none is kept that is less likely than the `top_k`-th.
+    """
+    top_p = jnp.where(top_p < 1, top_p, jnp.inf)  # rounding can take the whole mass past 1
 
     # Positive floats order like their bits, so the least probability kept is found bit by bit.
     def try_bit(bits: Array, bit: Array) -> tuple[Array, None]:
         floor = jax.lax.bitcast_convert_type(bits | bit, jnp.float32)
         enough = jnp.where(probs >= floor, probs, 0).sum() > top_p
+        if top_k is not None:
+            enough |= jnp.sum(probs >= floor) >= top_k
         return jnp.where(enough, bits | bit, bits), None
 
     bits, _ = jax.lax.scan(try_bit, jnp.int32(0), 1 << jnp.arange(29, -1, -1, dtype=jnp.int32))
     floor = jax.lax.bitcast_convert_type(bits, jnp.float32)
     above, tied = probs > floor, probs == floor
     last_tie = first_past(jnp.where(tied, probs, 0), top_p - jnp.where(above, probs, 0).sum())
-    return above | (tied & (jnp.arange(probs.size) <= last_tie)) | (top_p >= 1)
+    return above | (tied & (jnp.arange(probs.size) <= last_tie)) | (floor == 0)
 
 
 def draw_token(logits: Vocab, temperature: Scalar, uniform: Scalar) -> Int[Array, ""]:

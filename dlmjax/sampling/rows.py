@@ -31,6 +31,7 @@ class Program:
     names: tuple[str, str]
     """A function that now reads other values is the same object, but has a new name."""
     truncates: bool
+    has_top_k: bool
     guided: bool
     thresholded: bool
     cache: str | None
@@ -45,7 +46,8 @@ class Program:
             rule=rule.found,
             schedule=schedule.found,
             names=(rule.base, schedule.base),
-            truncates=cell.top_p < 1,
+            truncates=cell.top_p < 1 or cell.top_k is not None,
+            has_top_k=cell.top_k is not None,
             guided=cell.cfg_scale > 0,
             thresholded=cell.threshold is not None,
             cache=cell.cache,
@@ -71,6 +73,7 @@ class Knobs(NamedTuple):
     steps: Int[Array, "*rows"]
     temperature: Float[Array, "*rows"]
     top_p: Float[Array, "*rows"]
+    top_k: Int[Array, "*rows"] | None
     cfg_scale: Float[Array, "*rows"]
     order_temperature: Float[Array, "*rows"]
     threshold: Float[Array, "*rows"]
@@ -109,6 +112,7 @@ def fresh_row(cell: Sampler, mask_id: int) -> Row:
         "steps": np.int32(cell.block_length // cell.tokens_per_step),
         "temperature": np.float32(cell.temperature),
         "top_p": np.float32(cell.top_p),
+        "top_k": cell.top_k and np.int32(cell.top_k),
         "cfg_scale": np.float32(cell.cfg_scale),
         "order_temperature": np.float32(cell.order_temperature),
         "threshold": np.float32(cell.threshold or math.inf),

@@ -25,6 +25,7 @@ def _setting(
 
 
 _LENGTH = (lambda value: 1 <= value <= MAX_WINDOW, f"from 1 to {MAX_WINDOW}")
+_COUNT = (lambda value: 1 <= value < 2**31, "from 1 to 2**31 − 1, or none")
 _SCALE = (lambda value: 0 <= value < math.inf, "0 or more")
 _SHARE = (lambda value: 0 < value <= 1, "above 0 and at most 1")
 
@@ -40,9 +41,10 @@ class Sampler:
     schedule: str = _setting(str, "The schedule of how many positions each step commits.")
     temperature: float = _setting(float, "0 takes the likeliest token.", valid=_SCALE)
     top_p: float = _setting(float, "Draw from the likeliest tokens of this mass.", valid=_SHARE)
+    top_k: int | None = _setting(int, "Draw from this many of the likeliest tokens.", valid=_COUNT)
     cfg_scale: float = _setting(float, "Classifier-free guidance; doubles the cost.", 0.0, _SCALE)
     end_tokens_last: bool = _setting(bool, "Commit end tokens after everything else.")
-    tempered_confidence: bool = _setting(bool, "Rank after temperature and top-p are applied.")
+    tempered_confidence: bool = _setting(bool, "Rank after temperature, top-p and top-k.")
     order_temperature: float = _setting(float, "Above 0, sample the commit order.", 0.0, _SCALE)
     confidence_dtype: str = _setting(
         str, "Precision of the ranking.", "float32", choices=("float32", "bfloat16")

@@ -79,9 +79,11 @@ def _draw(
     is_mask = jnp.arange(config.vocab_size) == config.mask_id
     drawable, temperature = jnp.where(is_mask, -jnp.inf, logits), knobs.temperature
     if program.truncates:
-        kept = jax.vmap(nucleus, (0, None))(jax.nn.softmax(tempered), knobs.top_p)
+        kept = jax.vmap(nucleus, (0, None, None))(
+            jax.nn.softmax(tempered), knobs.top_p, knobs.top_k
+        )
         tempered = jnp.where(kept, tempered, -jnp.inf)
-        # Where top-p keeps only the mask token, the likeliest other token is taken.
+        # Where only the mask token is kept, the likeliest other token is taken.
         has_choice = jnp.any(kept & ~is_mask, axis=-1)
         drawable = jnp.where(kept | ~has_choice[:, None], drawable, -jnp.inf)
         temperature = jnp.where(has_choice, temperature, 0)
