@@ -33,7 +33,8 @@ def lower_for_cuda(config, settings):
         network = network.with_fp8() if cell.fp8 else network
         if cell.cache or config.family.causal:
             return chunks.run_cached(network, prompts, rows, program, 2, cell.block_length)[0]
-        return chunks.run_exact(network, prompts, rows, program, 2)
+        asked = np.tile(np.arange(64), (ROWS, 1)) if program.can_narrow else None
+        return chunks.run_exact(network, prompts, rows, program, 2, asked)
 
     traced = jax.jit(two_steps).trace(network, prompts, rows)
     return traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -45,7 +46,7 @@ def lower_for_cuda(config, settings):
         (LLADA_8B, {}),
         (LLADA_8B, {"cache": "dual", "threshold": 0.9, "cfg_scale": 1}),
         (LLADA_8B, {"fp8": True}),
-        (DREAM_7B, {"block_length": 128, "top_k": 50}),
+        (DREAM_7B, {"top_k": 50}),
         (DREAM_7B, {"block_length": 8, "remasking": "origin", "cache": "prefix"}),
         (DREAM_7B.replace(family_name="qwen2"), {}),
     ],

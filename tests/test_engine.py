@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import FIXTURES
@@ -137,6 +138,43 @@ def test_a_chunk_never_waits_for_the_device(model, prompts, monkeypatch):
     monkeypatch.setattr(chunks, "run_exact", guarded)
     dlmjax.generate(model, prompts, BASE)
     assert launched and all(rows.tokens.is_deleted() for rows in launched), "buffers are donated"
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llada", {"temperature": 1, "top_p": 0.95, "cfg_scale": 1}),
+        ("dream", {"temperature": 1, "order_temperature": 0.5, "stop_at_end": False}),
+    ],
+)
+def test_a_long_job_forms_logits_for_masks_alone(
+    tiny_model, prompts, monkeypatch, family, settings
+):
+    model, sampler = tiny_model(family), Sampler(window=30, block_length=30, **settings)
+    expected = dlmjax.generate(model, prompts, sampler, batch_size=3)
+    advance, formed = chunks._advance, set()
+
+    def recording(head, hidden, *rest):
+        formed.add(hidden.shape[1])
+        return advance(head, hidden, *rest)
+
+    monkeypatch.setattr(chunks, "_advance", recording)
+    monkeypatch.setattr(sizing, "_COMPILES_TO_NARROW", 0)
+    assert dlmjax.generate(model, prompts, sampler, batch_size=3) == expected
+    assert formed == {30, 24, 16, 8}
+
+
+def test_only_a_long_job_whose_rule_allows_it_is_narrowed():
+    def narrows(forwards=1e6, **settings):
+        cell = Sampler(**settings).with_defaults(DREAM_7B.family.sampler)
+        return sizing.repays_narrowing(Program.of(cell), DREAM_7B, one_device(), forwards)
+
+    assert narrows() and narrows(remasking="entropy_bounded")
+    assert not narrows(forwards=100)
+    assert not narrows(block_length=32)
+    assert not narrows(remasking="remdm")
+    assert not narrows(remasking=lambda step: jnp.roll(step.confidence, 1))
+    assert not narrows(schedule=dlmjax.Schedule(lambda step: step.probs.argmax(), needs_model=True))
 
 
 @pytest.mark.parametrize("stage", ["launch", "collect"])

@@ -36,14 +36,22 @@ class Canvas(NamedTuple):
 
 
 def run_exact(
-    network: Transformer, prompts: Prompts, rows: Row, program: Program, steps: int
+    network: Transformer,
+    prompts: Prompts,
+    rows: Row,
+    program: Program,
+    steps: int,
+    asked: Indices | None = None,
 ) -> Row:
-    """Every step runs the whole canvas. Nothing here waits for the device."""
+    """Every step runs the whole canvas. Nothing here waits for the device.
+
+    The last layer and the head run on the block, or only on its `asked` positions.
+    """
     config, layout = network.config, _Layout.of(program)
     for _ in range(steps):
-        canvas = _whole_canvas(prompts, rows.tokens, rows.block, layout, config)
+        canvas = _whole_canvas(prompts, rows.tokens, rows.block, layout, config, asked)
         hidden, _ = network.run(canvas.tokens, canvas.lengths, canvas.keep)
-        rows, _ = _advance(network.unembedding, hidden, rows, None, program, config)
+        rows, _ = _advance(network.unembedding, hidden, rows, None, program, config, asked)
     return rows
 
 
@@ -95,11 +103,16 @@ class _Layout(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _whole_canvas(
-    prompts: Prompts, responses: Indices, block: PerRow, layout: _Layout, config: Config
+    prompts: Prompts,
+    responses: Indices,
+    block: PerRow,
+    layout: _Layout,
+    config: Config,
+    asked: Indices | None = None,
 ) -> Canvas:
     starts = prompts.lengths[:, None]
-    keep = starts + block[:, None] * layout.block_length + jnp.arange(layout.block_length)
-    keep -= config.family.shift
+    in_block = jnp.arange(layout.block_length) if asked is None else asked
+    keep = starts + block[:, None] * layout.block_length + in_block - config.family.shift
     if config.family.causal:
         return split_by_row(Canvas(prompts.tokens, prompts.lengths, keep))
     window = responses.shape[1]
@@ -154,6 +167,7 @@ def _advance(
     block: PerRow | None,
     program: Program,
     config: Config,
+    asked: Indices | None = None,
 ) -> tuple[Row, Bool[Array, ""]]:
     """Step the rows that are not done (nor past `block`), and say whether any such row remains."""
 
@@ -168,9 +182,9 @@ def _advance(
     with jax.named_scope("head"):
         logits = split_by_row(head.logits(hidden))
 
-    def step_if(busy: Bool[Array, ""], row: Row, logits: Array) -> Row:
-        stepped = denoise(row, logits, program, config)
+    def step_if(busy: Bool[Array, ""], row: Row, logits: Array, asked: Array | None) -> Row:
+        stepped = denoise(row, logits, program, config, asked)
         return jax.tree.map(functools.partial(jnp.where, busy), stepped, row)
 
-    rows = split_by_row(jax.vmap(step_if)(is_busy(rows), rows, logits))
+    rows = split_by_row(jax.vmap(step_if)(is_busy(rows), rows, logits, asked))
     return rows, is_busy(rows).any()

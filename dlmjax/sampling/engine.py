@@ -56,12 +56,14 @@ class Engine:
         """By default `batch_size`, the rows in a batch, is chosen from free memory.
 
         A job that expects few `forwards` in all pads its prompts further, and so compiles less.
+        One that expects very many compiles more, to form no logits for committed positions.
         """
         if batch_size is not None and batch_size < 1:
             raise DlmjaxError(f"batch_size must be 1 or more, not {batch_size}")
         self.network, self.mesh, self.batch_size = network, mesh, batch_size
         self.config = network.config
         self.usage = Usage()
+        self._forwards = forwards
         self._multiple = width_multiple(self.config, mesh, forwards) if forwards else FINEST_WIDTH
         self._most_rows: dict[Program, int] = {}
 
@@ -125,7 +127,9 @@ class Engine:
         else:
             dtype = network.embedding.weight.dtype
             size = sizing.batch_rows(program, self.config, dtype, self.mesh, lengths)
-        return Pool(network, self.mesh, program, min(size, self._most_rows.get(program, size)))
+        size = min(size, self._most_rows.get(program, size))
+        narrows = sizing.repays_narrowing(program, self.config, self.mesh, self._forwards or 0)
+        return Pool(network, self.mesh, program, size, narrows)
 
     @functools.cached_property
     def _exact_network(self) -> Transformer:

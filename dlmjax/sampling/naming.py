@@ -93,7 +93,8 @@ def check_rule(rule: Any, vocab_size: int = 512, field: Field = "remasking") -> 
 def _register(found: Rule | Schedule, label: str, vocab_size: int) -> str:
     """Hashes the source, and the traced form, which also holds whatever the source refers to."""
     form = traced_form(found, vocab_size)
-    digest = xxhash.xxh32(f"{form.as_text()} {found.needs_model} {found.params}".encode())
+    declared = [value for value in vars(found).values() if isinstance(value, bool)]
+    digest = xxhash.xxh32(f"{form.as_text()} {declared} {found.params}".encode())
     if isinstance(found, Rule) and found.init:
         digest.update(repr(found.init(4)).encode())
     for function in _functions(found):

@@ -50,6 +50,8 @@ class Pool:
     program: Program
     size: int
     """Rows in a batch. It is halved whenever memory runs out."""
+    narrows: bool = False
+    """Whether exact steps form logits only where some mask is left."""
     tokens_run: int = 0
     """Token positions sent through the model, padding and idle rows included."""
 
@@ -96,12 +98,14 @@ class Pool:
         passes = self.size * (1 + program.guided)
 
         with jax.set_mesh(self.mesh):
-            *prompts, before = jax.device_put((ids, lengths, ends, rows), row_sharding(self.mesh))
+            by_row = row_sharding(self.mesh)
+            *prompts, before = jax.device_put((ids, lengths, ends, rows), by_row)
             inputs = network, chunks.Prompts(*prompts), before, program
             if not sizing.is_cached(program, config):
                 steps = min(steps_left, sizing.chunk_steps(config, self.mesh, passes * canvas))
                 self.tokens_run += passes * canvas * steps
-                return chunks.run_exact(*inputs, steps)
+                asked = sizing.masked_positions(rows) if self.narrows else None
+                return chunks.run_exact(*inputs, steps, jax.device_put(asked, by_row))
             steps = steps_left if config.family.causal else int(rows.knobs.steps.max())
             span = sizing.short_span(program, int(rows.block.min()))
             stepped, short_passes = chunks.run_cached(*inputs, steps, span)

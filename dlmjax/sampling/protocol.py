@@ -79,3 +79,5 @@ class Rule:
     """The next step's `state`."""
     needs_model: bool = True
     """If false, `end_tokens_last` and `confidence_dtype` do not apply."""
+    reads_committed: bool = True
+    """If false, `probs` may hold anything at committed positions, which saves computing it."""

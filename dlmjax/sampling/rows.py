@@ -60,6 +60,13 @@ class Program:
         acts_anyway = self.rule.remask or self.rule.update
         return not (self.thresholded or self.schedule.needs_model or acts_anyway)
 
+    @property
+    def can_narrow(self) -> bool:
+        """Whether a batch's masks only dwindle, and nothing reads the logits of other positions."""
+        foreign_count = self.schedule.needs_model and self.rule.schedule is None
+        reads_all = self.rule.reads_committed or self.rule.remask or foreign_count
+        return self.block_length == self.window and not reads_all
+
 
 def _rule_and_schedule(cell: Sampler) -> tuple[Named, Named]:
     rule = look_up("remasking", cell.remasking)

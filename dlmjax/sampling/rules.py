@@ -1,5 +1,7 @@
 """The built-in remasking rules and schedules. They use nothing that a user's cannot."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -83,15 +85,17 @@ def remdm_count(step: Step) -> Count:
     return due + remdm_remask(step).sum()
 
 
+_on_masks = functools.partial(Rule, reads_committed=False)
+
 RULES = {
-    "low_confidence": Rule(low_confidence),
-    "low_entropy": Rule(low_entropy),
-    "margin": Rule(margin),
-    "random": Rule(noise, needs_model=False),
-    "origin": Rule(noise, Schedule(coin_tosses), needs_model=False),
-    "left_to_right": Rule(left_to_right, needs_model=False),
-    "end_penalty": Rule(end_penalty, params={"penalty": 0.5}),
-    "entropy_bounded": Rule(
+    "low_confidence": _on_masks(low_confidence),
+    "low_entropy": _on_masks(low_entropy),
+    "margin": _on_masks(margin),
+    "random": _on_masks(noise, needs_model=False),
+    "origin": _on_masks(noise, Schedule(coin_tosses), needs_model=False),
+    "left_to_right": _on_masks(left_to_right, needs_model=False),
+    "end_penalty": _on_masks(end_penalty, params={"penalty": 0.5}),
+    "entropy_bounded": _on_masks(
         low_entropy, Schedule(within_entropy_bound, needs_model=True), params={"bound": 0.1}
     ),
     "remdm": Rule(low_confidence, Schedule(remdm_count), remdm_remask, params={"eta": 0.05}),

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Int
 
 from dlmjax.models import devices
 from dlmjax.models.appetite import FINEST_WIDTH, appetite
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import row_shards
 from dlmjax.models.predict import coarse_size, round_up
-from dlmjax.sampling.rows import Program
+from dlmjax.sampling.rows import UNCOMMITTED, Program, Row
 
 _MEMORY_SHARE = 0.8
 _MOST_STEPS = 4
+_NARROWINGS = 4
+# The last layer is compiled again for each narrowing and each of about 16 prompt widths.
+_COMPILES_TO_NARROW = 16 * (_NARROWINGS - 1)
 
 
 def is_cached(program: Program, config: Config) -> bool:
@@ -72,6 +76,23 @@ def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:
     """Just enough steps to hide the host's work: a row that ends mid-chunk idles its slot."""
     flops = config.token_flops * tokens / mesh.size
     return int(np.clip(appetite(mesh).dispatch_flops // flops, 1, _MOST_STEPS))
+
+
+def repays_narrowing(program: Program, config: Config, mesh: Mesh, forwards: float) -> bool:
+    """Whether leaving committed positions out of the last layer and head is worth the compiles."""
+    positions = forwards * program.window * (1 - 1 / _NARROWINGS) / 2
+    saved = positions * 2 * (config.layer_weights + config.width * config.vocab_size) / mesh.size
+    return program.can_narrow and saved > _COMPILES_TO_NARROW * appetite(mesh).compile_flops
+
+
+def masked_positions(rows: Row) -> Int[np.ndarray, "rows asked"] | None:
+    """Positions that include each row's masks, in one of a few shapes; None stands for all."""
+    committed = np.asarray(rows.commit_step) != UNCOMMITTED
+    window, most = committed.shape[1], np.sum(~committed, axis=1)[~rows.done].max()
+    count = round_up(int(most), -(-window // _NARROWINGS))
+    if count >= window:
+        return None
+    return np.argsort(committed, axis=1, kind="stable")[:, :count].astype(np.int32)
 
 
 def short_span(program: Program, first_block: int) -> int:

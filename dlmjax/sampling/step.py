@@ -15,15 +15,28 @@ Logits = Float[Array, "block vocab"]
 _RULE_STREAM, _TOKEN_STREAM, _ORDER_STREAM = range(3)
 
 
-def denoise(row: Row, logits: Logits, program: Program, config: Config) -> Row:
-    """Draw tokens, commit the best of them, and move on to the row's next step."""
+def denoise(
+    row: Row,
+    logits: Float[Array, "asked vocab"],
+    program: Program,
+    config: Config,
+    asked: Int[Array, " asked"] | None = None,
+) -> Row:
+    """Draw tokens, commit the best of them, and move on to the row's next step.
+
+    `logits` are the block's, or only those of its `asked` positions, which include every mask.
+    """
     positions = row.block * program.block_length + jnp.arange(program.block_length)
     old_tokens, old_steps = row.tokens[positions], row.commit_step[positions]
     step = _next_step_with_work(row, old_steps == UNCOMMITTED, program, config)
 
     with jax.named_scope("draw"):
         uniform = jax.random.uniform(_key(row, step.index, _TOKEN_STREAM), positions.shape)
-        drawn, scoring_logits = _draw(logits, uniform, row.knobs, program, config)
+        here = slice(None) if asked is None else asked
+        drawn, scoring_logits = _draw(logits, uniform[here], row.knobs, program, config)
+        if asked is not None:
+            slots = jnp.zeros_like(positions).at[asked].set(jnp.arange(asked.size))
+            drawn, scoring_logits = drawn[slots], scoring_logits[slots]
         step = step.replace(tokens=jnp.where(step.masked, drawn, old_tokens))
     with jax.named_scope("choose"):
         step, scores_ok = _rank(row, step, scoring_logits, program)
