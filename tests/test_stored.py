@@ -79,6 +79,20 @@ def test_the_run_gives_its_scores_and_a_report(stored):
     assert "gsm8k" in (stored / "report.html").read_text().lower()
 
 
+def test_the_default_cell_is_still_recognised(stored):
+    info = json.loads((path := stored / "run" / "run.json").read_text())
+    path.write_text(
+        json.dumps(info | {"notes": info["notes"] | {"default_cell": info["cells"][1]}})
+    )
+    assert dlmjax.report(stored / "run").study.arms[0].is_default.tolist() == [False, True]
+
+
+def test_imported_answers_keep_their_digest(tmp_path):
+    items = dlmjax.load_items(INPUTS / "items.csv")
+    dlmjax.score(items[["category", "example_id"]].assign(choice=1, window=8), items, tmp_path)
+    assert dlmjax.Results(tmp_path).info["identity"]["answers"] == "f75c813884ddd9db"
+
+
 def test_the_run_resumes_with_nothing_to_do(stored, tiny_model):
     before = saved_work(stored / "run")
     evaluate(tiny_model("dream").with_adapter(stored / "training"), stored / "run")

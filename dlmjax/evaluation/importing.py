@@ -145,7 +145,9 @@ def _save(
     folder: Path, rows: pd.DataFrame, items: pd.DataFrame, cells: list[dict], info: dict[str, Any]
 ) -> None:
     rows = rows.join(cell_table(cells), on="cell").sort_values(["cell", "item"])
-    lines = rows[ROW_SCHEMA.names].to_json(orient="records", lines=True).splitlines()
+    # Without the empty columns, so that one added by a later version leaves the digest as it is.
+    given = rows[ROW_SCHEMA.names].dropna(axis="columns", how="all")
+    lines = given.to_json(orient="records", lines=True).splitlines()
     digest = stable_hash(*sorted(lines))[:16]
     identity = info.get("identity", {}) | {"answers": digest}
     with RunStore.open(

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
 from dlmjax.data.items import CONDITIONS
+from dlmjax.evaluation.results import complete_cell
 from dlmjax.evaluation.scores import compute_scores, count_outcomes
 from dlmjax.evaluation.statistics.clusters import Clusters
 from dlmjax.evaluation.statistics.estimate import Estimate, Vector
@@ -136,7 +137,9 @@ class Arm:
         self._rows = [[own[cell] for cell in self.cells] for own in rows]
         self.axes = axes_of(self.cells)
         self.labels = [cell_label(cell, self.axes) for cell in self.cells]
-        self.is_default = np.array([c == self.first.notes.get("default_cell") for c in self.cells])
+        noted = self.first.notes.get("default_cell")
+        default = noted and complete_cell(noted)
+        self.is_default = np.array([cell == default for cell in self.cells])
         self._seeds = Seeds(len(runs), stream)
 
     @functools.cached_property
