@@ -141,6 +141,7 @@ def branches(step):
         ("remdm(etta=1)", "did you mean 'eta'"),
         ("remdm(eta=high)", "must be a number"),
         ("margin(a=1)", "no parameters"),
+        (Rule(lambda step: jnp.roll(step.confidence, 1), reads_committed=False), "at committed"),
     ],
 )
 def test_the_checker_says_what_is_wrong(rule, message):

@@ -29,15 +29,29 @@ def traced_form(candidate: Rule | Schedule, vocab_size: int) -> Any:
 
 def denoise_a_block(candidate: Rule | Schedule, form: Any, vocab_size: int) -> list[int]:
     """The masks left after each step but the last. It raises on bad scores, or if none go."""
-    masked, _, state, params, probs = _first_step(_as_rule(candidate), vocab_size)
-    decide, left = form.compile(), []
+    rule = _as_rule(candidate)
+    masked, _, state, params, probs = _first_step(rule, vocab_size)
+    compiled, left = form.compile(), []
+
+    def decide(index: int, probs: np.ndarray) -> tuple[np.ndarray, Decision]:
+        scores, decision = compiled(masked, np.int32(index), state, params, probs)
+        return np.asarray(scores)[masked], decision
+
     for index in range(BLOCK - 1):
-        scores, (commit, remask, state) = decide(masked, np.int32(index), state, params, probs)
-        if not np.isfinite(np.asarray(scores)[masked]).all():
+        scores, decision = decide(index, probs)
+        if not np.isfinite(scores).all():
             raise DlmjaxError(
                 "`score` is not finite at a masked position. Probabilities can be exactly 0 or 1: "
                 "guard logarithms and divisions, and use a large number instead of infinity"
             )
+        if not rule.reads_committed:
+            other = decide(index, np.where(masked[:, None], probs, probs[::-1]))
+            if not jax.tree.all(jax.tree.map(np.array_equal, (scores, decision), other)):
+                raise DlmjaxError(
+                    "it depends on the probabilities at committed positions: "
+                    "remove `reads_committed=False`"
+                )
+        commit, remask, state = decision
         masked = masked & ~np.asarray(commit) | np.asarray(remask)
         left.append(int(masked.sum()))
         if not masked.any():

@@ -93,8 +93,9 @@ def check_rule(rule: Any, vocab_size: int = 512, field: Field = "remasking") -> 
 def _register(found: Rule | Schedule, label: str, vocab_size: int) -> str:
     """Hashes the source, and the traced form, which also holds whatever the source refers to."""
     form = traced_form(found, vocab_size)
-    declared = [value for value in vars(found).values() if isinstance(value, bool)]
-    digest = xxhash.xxh32(f"{form.as_text()} {declared} {found.params}".encode())
+    digest = xxhash.xxh32(f"{form.as_text()} {found.needs_model} {found.params}".encode())
+    if isinstance(found, Rule) and not found.reads_committed:
+        digest.update(b"masks alone")
     if isinstance(found, Rule) and found.init:
         digest.update(repr(found.init(4)).encode())
     for function in _functions(found):

@@ -62,7 +62,7 @@ def batch_rows(
 def prompt_widths(lengths: Sequence[int], rows: int, multiple: int = FINEST_WIDTH) -> np.ndarray:
     """The padded width of each prompt. Every width in use has at least a batch of prompts.
 
-    So the shapes that get compiled depend on the prompts alone, never on when rows finish.
+    So the widths that get compiled depend on the prompts alone, never on when rows finish.
     """
     longest_first = np.argsort(lengths, kind="stable")[::-1]
     ranks = np.arange(len(lengths))

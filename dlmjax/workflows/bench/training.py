@@ -74,7 +74,7 @@ def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterat
 
 
 def _first_step(trainer: Trainer, examples: list[Example]) -> None:
-    trainer.steps_done = 0  # so that it draws the same states as the baselines
+    trainer.steps_done = 0  # so that the student's states are drawn as the baselines' were
     trainer.step(examples)
     jax.block_until_ready(trainer.weights)
 
