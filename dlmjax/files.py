@@ -53,7 +53,7 @@ def remove_partial_files(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def lock_folder(folder: Path, marker: str | None = None) -> Iterator[None]:
+def lock_folder(folder: Path, marker: str | None = None, wait: bool = False) -> Iterator[None]:
     """Make the folder if need be, and keep other jobs out of it.
 
     `marker` is the file that this kind of job writes first: other content without it is refused.
@@ -61,7 +61,7 @@ def lock_folder(folder: Path, marker: str | None = None) -> Iterator[None]:
     # Hidden files are the lock, or what a job that died before its first write left behind.
     if marker and any(folder.glob("[!.]*")) and not (folder / marker).exists():
         raise DlmjaxError(f"{folder} is not empty and has no {marker}: choose another folder")
-    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
+    lock = filelock.FileLock(folder / ".lock", blocking=wait, thread_local=False)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:

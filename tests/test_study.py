@@ -73,13 +73,17 @@ def test_the_papers_study_runs_and_is_not_run_twice(small, tmp_path, loads):
         assert len(pd.read_parquet(f"{folder}/generations")) == 8 * 4
     top_k = [dlmjax.Results(folder).info["cells"][0]["top_k"] for folder in runs["folder"]]
     assert top_k == [None] * len(arms) + [50] * len(arms)
+    tested = [dlmjax.UtilityResults(f"{folder}/../utility") for folder in runs["folder"]]
+    assert [results.cells[0]["top_k"] for results in tested] == top_k
     assert made.tables["utility_change"].groupby("model").size().tolist() == [2] * tuned
     assert "in place of the paper" in (tmp_path / "report.html").read_text()
     assert json.loads((tmp_path / "report.json").read_text())["as_published"]
 
     finished = saved_work(tmp_path)
+    (left_by_a_kill := tmp_path / ".report.html.0123abcd.partial").touch()
     assert dlmjax.study("paper", tmp_path, shard=(0, 2), **settings).tables["runs"].equals(runs)
     assert (saved_work(tmp_path), len(loads)) == (finished, 2)
+    assert not left_by_a_kill.exists()
     longer = settings | {"train": small["train"] | {"steps": 3}}
     with pytest.raises(dlmjax.DlmjaxError, match="different steps"):
         dlmjax.study("paper", tmp_path, shard=(0, 2), **longer)

@@ -86,8 +86,9 @@ def _report(
     runs = [folder / job.name / SWEEP for job in jobs]
     tested = (job for job in jobs if bases[job.model].stages.utility.get("tasks"))
     runs += [folder / job.name / UTILITY for job in tested]
-    made = report(runs, folder / REPORT_FILE, as_published=as_published)
-    write_json((folder / REPORT_FILE).with_suffix(".json"), made.as_dict())
+    with lock_folder(folder, wait=True):  # two shards may finish together
+        made = report(runs, folder / REPORT_FILE, as_published=as_published)
+        write_json((folder / REPORT_FILE).with_suffix(".json"), made.as_dict())
     notice(f"Wrote {folder / REPORT_FILE}")
     return made
 
