@@ -46,6 +46,7 @@ def lower_for_cuda(config, settings):
         (LLADA_8B, {}),
         (LLADA_8B, {"cache": "dual", "threshold": 0.9, "cfg_scale": 1}),
         (LLADA_8B, {"fp8": True}),
+        (DREAM_7B, {"block_length": 128}),
         (DREAM_7B, {"top_k": 50}),
         (DREAM_7B, {"block_length": 8, "remasking": "origin", "cache": "prefix"}),
         (DREAM_7B.replace(family_name="qwen2"), {}),
