@@ -47,9 +47,13 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
         partial.write_bytes(csv_bytes(table))
 
 
+def varying_settings(table: pd.DataFrame) -> list[str]:
+    return [name for name in SETTINGS if table[name].nunique(dropna=False) > 1]
+
+
 def _summary(scores: pd.DataFrame) -> pd.DataFrame:
     """Text with a row per cell, named by the settings that vary; for one cell, per category."""
-    axes = [name for name in SETTINGS if scores[name].nunique(dropna=False) > 1]
+    axes = varying_settings(scores)
     shown = scores[scores["category"] == ALL_CATEGORIES] if axes else scores
     axes = axes or ["category"]
     columns = [("", name) for name in [*axes, "items"]]

@@ -33,7 +33,7 @@ class Stop:
             finally:
                 self._abandons = False
         except (_AbandonedError, Exception):  # JAX's C++ turns the first into a ValueError
-            self._abandons = False
+            self._abandons = False  # the signal may have cut the `finally` short
             if not self.signal:
                 raise
             return None

@@ -13,6 +13,7 @@ from rich.text import Text
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.evaluation.results import CELL_SCHEMA, cell_positions, cell_table, complete_cell
 from dlmjax.evaluation.run_folder import INFO_FILE, Parts, read_info
+from dlmjax.evaluation.summary import varying_settings
 from dlmjax.sampling.sampler import SETTINGS
 from dlmjax.terminal import printable
 
@@ -106,8 +107,7 @@ class UtilityResults:
         scores = self.scores()
         scores = scores[scores["subtask"] == ALL_SUBTASKS]
         shown = scores[scores["headline"] | ~scores.groupby("task")["headline"].transform("any")]
-        sampled = shown.dropna(subset="window")
-        axes = [name for name in SETTINGS if sampled[name].nunique(dropna=False) > 1]
+        axes = varying_settings(shown.dropna(subset="window"))  # a likelihood has no settings
         text = shown[["task", *axes, "metric", "n"]].astype("string").fillna("-")
         summary = text.assign(score=shown["value"].map("{:.3f}".format))
         return summary.rename(columns=lambda name: name.replace("_", " "))
