@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import dlmjax
 from dlmjax import DlmjaxError, Sampler
 from dlmjax.models import devices
-from dlmjax.models.appetite import width_multiple
+from dlmjax.models.batch_limits import width_multiple
+from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.sampling import chunks, sizing
 from dlmjax.sampling.cells import most_tokens
 from dlmjax.sampling.engine import Engine
@@ -191,7 +192,7 @@ def test_running_out_of_memory_halves_the_batch(tiny_model, prompts, monkeypatch
 
     monkeypatch.setattr(owner, name, limited)
     assert dlmjax.generate(model, prompts * 2, BASE, batch_size=4) == expected
-    assert "continuing with 1 rows" in capsys.readouterr().err
+    assert "continuing with batches of 1." in capsys.readouterr().err
 
 
 def test_the_batch_follows_free_memory(monkeypatch):
@@ -200,7 +201,7 @@ def test_the_batch_follows_free_memory(monkeypatch):
     dtype, sizes = np.dtype("bfloat16"), []
     for gigabytes in (0.1, 2, 100):
         monkeypatch.setattr(devices, "free_memory", lambda device, free=gigabytes: free * 1e9)
-        sizes.append(sizing.batch_rows(program, DREAM_7B, dtype, mesh, [170] * 1000))
+        sizes.append(sizing.batch_rows(program, DREAM_7B, dtype, BatchSizer.on(mesh), [170] * 1000))
     assert 1 == sizes[0] < sizes[1] < sizes[2]
     assert sizes[1] * sizing.row_bytes(program, DREAM_7B, dtype, 432) < 2e9
 

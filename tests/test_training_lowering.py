@@ -109,7 +109,8 @@ def test_a_step_fits_one_gpu_without_running_layers_twice(config, objective, sha
     made = {var for var in traced.outvars if var.aval.ndim} - set(traced.invars)
     kept = size([var.aval for var in made])
     fused, bfloat16 = config.replace(attention="cudnn"), np.dtype(jnp.bfloat16)
-    estimate = memory.activation_bytes(fused, bfloat16, *shape[:2], "cheap")
+    estimate = shape[0] * memory.row_bytes(fused, bfloat16, shape[1], "cheap")
+    estimate += memory.fixed_bytes(fused, bfloat16)
     # The adapter, Adam's two moments, a gradient and their sum; two micro-batches' targets.
     held = size(base) + 5 * size(weights) + 2 * size(data)
     assert 0.5 * estimate < kept < estimate

@@ -147,7 +147,7 @@ class SweepJob:
                 yield response.cell, row
                 continue
             failed.append((response.cell, row, np.concatenate([prompts[response.prompt], words])))
-            if len(failed) == forcer.batch_size:
+            if len(failed) >= forcer.batch_size:
                 yield from settle_failures()
         yield from settle_failures()
 

@@ -52,7 +52,8 @@ def _memory_stat(device: Any, name: str) -> int:
 
 def is_out_of_memory(error: Exception) -> bool:
     message = str(error).lower()
-    return "resource_exhausted" in message or "out of memory" in message
+    found = "resource_exhausted" in message or "out of memory" in message
+    return found and not isinstance(error, DlmjaxError)
 
 
 def choose_dtype(config: Config, requested: Any = None) -> np.dtype:

@@ -22,6 +22,11 @@ def coarse_size(count: int) -> int:
     return round_up(count, max(1, 2 ** (count.bit_length() - 2)))
 
 
+def coarse_size_below(count: int) -> int:
+    step = 2 ** max(count.bit_length() - 2, 0)
+    return count // step * step
+
+
 def pad_rows(rows: Sequence[Ids], count: int, width: int) -> Int[np.ndarray, "count width"]:
     padded = np.zeros((count, width), np.int32)
     for index, row in enumerate(rows):

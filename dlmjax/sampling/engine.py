@@ -12,12 +12,11 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.appetite import FINEST_WIDTH, width_multiple
+from dlmjax.models.batch_limits import FINEST_WIDTH, width_multiple
+from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.config import Config
 from dlmjax.models.devices import can_run_fp8
 from dlmjax.models.lora import merged_if_small
-from dlmjax.models.mesh import row_shards
-from dlmjax.models.predict import round_up
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import sizing
 from dlmjax.sampling.cells import canonical, noise_seed
@@ -65,7 +64,7 @@ class Engine:
         self.usage = Usage()
         self._forwards = forwards
         self._multiple = width_multiple(self.config, mesh, forwards) if forwards else FINEST_WIDTH
-        self._most_rows: dict[Program, int] = {}
+        self._sizers: dict[Program, BatchSizer] = {}
 
     def run(
         self,
@@ -105,8 +104,8 @@ class Engine:
             if not needed.size:
                 continue
             lengths = [len(prompts[index]) for index in needed.tolist()]
-            pool = self._pool(program, lengths)
-            size, widths = pool.size, sizing.prompt_widths(lengths, pool.size, self._multiple)
+            pool = self._pool(program, lengths, len(group))
+            widths = sizing.prompt_widths(lengths, pool.size, self._multiple)
             jobs = (
                 job_for(index, width, cell)
                 for width, cell in itertools.product(np.unique(widths).tolist(), group)
@@ -117,19 +116,17 @@ class Engine:
                 asked = (twin for twin in twins[job.cell] if wanted[job.prompt, twin])
                 yield from (response._replace(cell=twin) for twin in asked)
             self.usage.tokens_run += pool.tokens_run
-            if pool.size < size:
-                self._most_rows[program] = pool.size
 
-    def _pool(self, program: Program, lengths: list[int]) -> Pool:
+    def _pool(self, program: Program, lengths: list[int], cells: int) -> Pool:
         network = self._fp8_network if program.fp8 else self._exact_network
-        if self.batch_size:
-            size = round_up(self.batch_size, row_shards(self.mesh))
-        else:
-            dtype = network.embedding.weight.dtype
-            size = sizing.batch_rows(program, self.config, dtype, self.mesh, lengths)
-        size = min(size, self._most_rows.get(program, size))
+        if program not in self._sizers:
+            self._sizers[program] = BatchSizer.on(self.mesh)
+        sizer, dtype = self._sizers[program], network.embedding.weight.dtype
+        size = sizing.batch_rows(
+            program, self.config, dtype, sizer, lengths, cells, self.batch_size
+        )
         narrows = sizing.repays_narrowing(program, self.config, self.mesh, self._forwards or 0)
-        return Pool(network, self.mesh, program, size, narrows)
+        return Pool(network, self.mesh, program, sizer, size, narrows)
 
     @functools.cached_property
     def _exact_network(self) -> Transformer:

@@ -14,16 +14,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from dlmjax.errors import DlmjaxError
-from dlmjax.models.devices import is_out_of_memory
-from dlmjax.models.mesh import row_sharding, row_shards
+from dlmjax.models.batch_sizer import BatchSizer
+from dlmjax.models.mesh import row_sharding
 from dlmjax.models.predict import pad_rows
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import chunks, sizing
 from dlmjax.sampling.cells import tokens_in_block
 from dlmjax.sampling.rows import Program, Row
 from dlmjax.sampling.sampler import Sampler
-from dlmjax.terminal import notice
 
 # With a prefix cache, rows in the same block run the fewest tokens, so batches are sorted from
 # a cohort that moves together.
@@ -48,6 +46,7 @@ class Pool:
     network: Transformer
     mesh: Mesh
     program: Program
+    sizer: BatchSizer
     size: int
     """Rows in a batch. It is halved whenever memory runs out."""
     narrows: bool = False
@@ -77,7 +76,9 @@ class Pool:
                 batch, rows = running.popleft()
                 self._collect(batch, rows)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
-                self._shrink(error, len(batch))
+                # A larger batch was launched before the last halving.
+                if len(batch) <= self.size:
+                    self.size = self.sizer.halve(error)
             waiting += [job for job in batch if not job.row.done]
             yield from (job for job in batch if job.row.done)
 
@@ -122,16 +123,3 @@ class Pool:
             else:
                 block = int(before.block)
                 job.tokens_needed += tokens_in_block(job.cell, len(job.ids), block, forwards)
-
-    def _shrink(self, error: Exception, rows_tried: int) -> None:
-        if not is_out_of_memory(error):
-            raise error
-        if rows_tried > self.size:
-            return  # launched before the last halving
-        shards = row_shards(self.mesh)
-        if self.size <= shards:
-            raise DlmjaxError(
-                "out of memory with one row per device; try a shorter window"
-            ) from error
-        self.size = self.size // shards // 2 * shards
-        notice(f"Out of memory; continuing with {self.size} rows in a batch.")

@@ -6,14 +6,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
-from dlmjax.models import devices
-from dlmjax.models.appetite import FINEST_WIDTH, appetite
+from dlmjax.models.batch_limits import FINEST_WIDTH, batch_limits
+from dlmjax.models.batch_sizer import BatchSizer, forward_bytes
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import row_shards
-from dlmjax.models.predict import coarse_size, round_up
+from dlmjax.models.predict import coarse_size, coarse_size_below, round_up
 from dlmjax.sampling.rows import UNCOMMITTED, Program, Row
 
-_MEMORY_SHARE = 0.8
 _MOST_STEPS = 4
 _NARROWINGS = 4
 # The last layer is compiled again for each narrowing and each of about 16 prompt widths.
@@ -26,37 +24,34 @@ def is_cached(program: Program, config: Config) -> bool:
 
 def row_bytes(program: Program, config: Config, dtype: np.dtype, canvas: int) -> int:
     """An upper estimate of the memory that one row needs during a step."""
-    per_token = (3 * config.mlp_width + 10 * config.width) * 4
-    if config.attention == "xla":
-        per_token += 3 * config.heads * canvas * 4
+    per_pass = forward_bytes(config, dtype, canvas)
     if is_cached(program, config):
-        per_token += 2 * config.depth * config.kv_heads * config.head_size * dtype.itemsize
-    vocabulary = 5 * program.block_length * config.vocab_size * 4
-    return (1 + program.guided) * canvas * per_token + vocabulary
+        per_pass += canvas * 2 * config.depth * config.kv_heads * config.head_size * dtype.itemsize
+    return (1 + program.guided) * per_pass + 5 * program.block_length * config.vocab_size * 4
 
 
 def batch_rows(
-    program: Program, config: Config, dtype: np.dtype, mesh: Mesh, prompt_lengths: Sequence[int]
+    program: Program,
+    config: Config,
+    dtype: np.dtype,
+    sizer: BatchSizer,
+    prompt_lengths: Sequence[int],
+    cells: int = 1,
+    requested: int | None = None,
 ) -> int:
-    """Enough rows to keep the devices busy, as far as free memory and the prompts allow."""
-    takes = appetite(mesh)
+    """Enough rows to keep the devices busy, as far as free memory and the work allow."""
+    limits = sizer.limits
     if is_cached(program, config) and program.cache != "prefix":
-        useful = takes.least_tokens // program.block_length
+        useful = limits.least_tokens // program.block_length
     else:
-        typical = int(np.median(prompt_lengths)) + program.window
-        useful = takes.batch_tokens // typical
+        useful = limits.batch_tokens // (int(np.median(prompt_lengths)) + program.window)
+    useful = coarse_size(min(useful // (1 + program.guided), limits.most_rows))
     longest = round_up(max(prompt_lengths), FINEST_WIDTH) + program.window
-    room = _MEMORY_SHARE * min(map(devices.free_memory, mesh.local_devices))
-    fitting = int(room // row_bytes(program, config, dtype, longest))
     # Some GPU kernels index with 32 bits, so no array may have 2**31 entries.
     largest = max(2 * longest * config.mlp_width, program.block_length * config.vocab_size)
-    fitting = min(fitting, (2**31 - 1) // largest)
-
-    shards = row_shards(mesh)
-    wanted = min(useful // (1 + program.guided), takes.most_rows, -(-len(prompt_lengths) // shards))
-    # Coarse sizes, so that a little more or less free memory does not mean a new shape.
-    sizes = {coarse_size(count) for count in range(1, max(wanted, 1) + 1)}
-    return shards * max((size for size in sizes if size <= fitting), default=1)
+    useful = min(useful, coarse_size_below((2**31 - 1) // largest))
+    size, work = row_bytes(program, config, dtype, longest), len(prompt_lengths) * cells
+    return sizer.rows(useful, size, work=work, requested=requested)
 
 
 def prompt_widths(lengths: Sequence[int], rows: int, multiple: int = FINEST_WIDTH) -> np.ndarray:
@@ -75,14 +70,14 @@ def prompt_widths(lengths: Sequence[int], rows: int, multiple: int = FINEST_WIDT
 def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:
     """Just enough steps to hide the host's work: a row that ends mid-chunk idles its slot."""
     flops = config.token_flops * tokens / mesh.size
-    return int(np.clip(appetite(mesh).dispatch_flops // flops, 1, _MOST_STEPS))
+    return int(np.clip(batch_limits(mesh).dispatch_flops // flops, 1, _MOST_STEPS))
 
 
 def repays_narrowing(program: Program, config: Config, mesh: Mesh, forwards: float) -> bool:
     """Whether leaving committed positions out of the last layer and head is worth the compiles."""
     positions = forwards * program.window * (1 - 1 / _NARROWINGS) / 2
     saved = positions * 2 * (config.layer_weights + config.width * config.vocab_size) / mesh.size
-    return program.can_narrow and saved > _COMPILES_TO_NARROW * appetite(mesh).compile_flops
+    return program.can_narrow and saved > _COMPILES_TO_NARROW * batch_limits(mesh).compile_flops
 
 
 def masked_positions(rows: Row) -> Int[np.ndarray, "rows asked"] | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from dlmjax.models.appetite import COARSEST_WIDTH
+from dlmjax.models.batch_limits import COARSEST_WIDTH
 from dlmjax.models.predict import pad_rows, round_up
 
 NO_TOKEN = -1

@@ -13,7 +13,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from dlmjax.models.appetite import appetite, width_multiple
+from dlmjax.models.batch_limits import width_multiple
+from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
 from dlmjax.models.mesh import ROWS, row_sharding, row_shards, split_by_row
 from dlmjax.models.predict import pad_rows, round_up
 from dlmjax.models.transformer import Hidden, Vocabulary
@@ -63,7 +64,7 @@ def _rollout_batch(prompts: Sequence[Ids], cell: Sampler, context: Context) -> i
     """Two batches or more: short prompts are not padded to long, and the device is never idle."""
     student, mesh, lengths = context.student, context.mesh, [len(ids) for ids in prompts]
     dtype, shards = student.embedding.weight.dtype, row_shards(mesh)
-    most = sizing.batch_rows(Program.of(cell), student.config, dtype, mesh, lengths)
+    most = sizing.batch_rows(Program.of(cell), student.config, dtype, BatchSizer.on(mesh), lengths)
     return shards * power_of_two_below(min(most, len(prompts) // 2) // shards)
 
 
@@ -124,6 +125,7 @@ def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targ
     """Runs the teacher on the states of all rows together, so that its batches are full."""
     teacher, mesh = context.teacher, context.mesh
     assert teacher is not None
+    sizer, dtype = context.sizer or BatchSizer.on(mesh), teacher.embedding.weight.dtype
     questions = [
         _Question(index, state, shares, *(np.flatnonzero(shares)[[0, -1]] + [0, 1]))
         for index, row in enumerate(rows)
@@ -135,9 +137,11 @@ def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targ
     multiple, slots = width_multiple(teacher.config, mesh, states), batch.positions.shape[1]
 
     targets = _no_targets((*batch.positions.shape, teacher.config.vocab_size))
+    held = targets.nbytes // mesh.size + head_bytes(teacher.config, dtype)
     while questions:
         width = padded_width(int(batch.lengths[questions[0].row]), multiple)
-        size = power_of_two_below(appetite(mesh).batch_tokens // width) * row_shards(mesh)
+        useful = power_of_two_below(sizer.limits.batch_tokens // width)
+        size = sizer.rows(useful, forward_bytes(teacher.config, dtype, width), held)
         asked, questions = questions[:size], questions[size:]
         widest = int(max(each.stop - each.start for each in asked))
         span = min(round_up(widest, max(slots // 4, 32)), slots)

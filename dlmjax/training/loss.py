@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dlmjax.models.appetite import MOST_LOGITS
+from dlmjax.models.batch_limits import MOST_LOGITS
 from dlmjax.models.mesh import split_by_row
 from dlmjax.models.transformer import Hidden, Remat, Transformer, Vocabulary
 from dlmjax.training.batch import NO_TOKEN, Batch, power_of_two_below

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.batch import Batch, Example, Row
@@ -35,6 +36,8 @@ class Context:
     sampler: Sampler | None = None
     """This step's settings for rollouts."""
     teacher_states: int | None = None
+    sizer: BatchSizer | None = None
+    """The trainer's. Batches that `targets` sizes with it are halved when memory runs out."""
 
     def random(self, example: Example) -> np.random.Generator:
         """The same draws on any mesh, in any micro-batch and after any restart."""

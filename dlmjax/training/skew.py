@@ -15,16 +15,16 @@ from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
 from dlmjax.data.prompts import Template, render_prompts
 from dlmjax.data.sources import Data, load_items
 from dlmjax.data.splits import select
+from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
 from dlmjax.models.mesh import row_sharding
 from dlmjax.models.model import Model
 from dlmjax.models.prompting import encode_prompts
 from dlmjax.models.transformer import Hidden, Transformer, Vocabulary
 from dlmjax.sampling.sampler import read_setting
 from dlmjax.terminal import notice
-from dlmjax.training.batch import Example, Row, collate, group_shape
+from dlmjax.training.batch import Example, Row, collate, group_shape, power_of_two_below
 from dlmjax.training.fairness import Group, Real, per_group
 from dlmjax.training.loss import sum_over_slots
-from dlmjax.training.memory import micro_batch_rows
 from dlmjax.training.objectives import Scalar
 
 
@@ -99,16 +99,20 @@ class Probe:
 
     def _sums(self, network: Transformer, mesh: Mesh) -> Float[np.ndarray, "groups 2"]:
         shape = group_shape([row.example for row in self.rows])
-        size = micro_batch_rows(len(self.rows), len(self.rows[-1].tokens), 1, mesh)
+        config, dtype = network.config, network.embedding.weight.dtype
+        sizer, width = BatchSizer.on(mesh), len(self.rows[-1].tokens)
+        useful = power_of_two_below(sizer.limits.gradient_tokens // width)
+        sizes = forward_bytes(config, dtype, width), head_bytes(config, dtype)
         sums: list[np.ndarray] = []
-        for first in range(0, len(self.rows), size):
-            rows: Sequence[Row] = self.rows[first : first + size]
-            with jax.set_mesh(mesh):
+        while len(sums) < len(self.rows):
+            size = sizer.rows(useful, *sizes, work=len(self.rows))
+            rows: Sequence[Row] = self.rows[len(sums) : len(sums) + size]
+            with sizer.halving(), jax.set_mesh(mesh):
                 batch = jax.device_put(collate(rows, size, shape), row_sharding(mesh))
                 hidden = network(batch.tokens, batch.lengths, batch.positions)
                 found = _group_sums(network.unembedding, hidden, batch.weights, batch.groups)
-            padded = zip(rows, np.asarray(found, np.float64), strict=False)
-            sums += [each[: len(row.example.groups)] for row, each in padded]
+                padded = zip(rows, np.asarray(found, np.float64), strict=False)
+                sums += [each[: len(row.example.groups)] for row, each in padded]
         return np.concatenate(sums)
 
 

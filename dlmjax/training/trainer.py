@@ -1,7 +1,6 @@
 """Optimiser steps on a bare transformer and token ids: no tokenizer, no files."""
 
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +10,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models import devices
-from dlmjax.models.appetite import width_multiple
+from dlmjax.models.batch_limits import width_multiple
+from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.lora import initial_lora, lora_shapes, with_lora
-from dlmjax.models.mesh import row_sharding, row_shards
-from dlmjax.models.predict import round_up
+from dlmjax.models.mesh import row_sharding
 from dlmjax.models.transformer import Remat, Transformer
-from dlmjax.terminal import notice
 from dlmjax.training import memory, optimizer
 from dlmjax.training.batch import Batch, Example, Row, collate, group_shape, padded_width
 from dlmjax.training.loss import batch_loss
@@ -25,8 +22,6 @@ from dlmjax.training.objectives import Context
 from dlmjax.training.optimizer import Sums, Weights
 from dlmjax.training.processes import sum_over_processes
 from dlmjax.training.recipe import Recipe
-
-_MEMORY_SHARE = 0.7
 
 
 class Trainer:
@@ -73,9 +68,11 @@ class Trainer:
             self.weights = optimizer.cast(start, np.float32)
             self.optimizer_state = optimizer.first_state(self.weights)
         self._frozen = leaves
-        self._room = int(_MEMORY_SHARE * min(map(devices.free_memory, mesh.local_devices)))
+        self._sizer = BatchSizer.on(mesh)
+        if mesh.shape["data"] > 1:
+            self._sizer.advice = "split the weights over more devices with --fsdp"
         self._run_length = math.ceil(self.steps * recipe.batch_size / jax.process_count())
-        self._most_rows = self._rows_tried = sys.maxsize
+        self._targets_per_row = self.window * config.vocab_size if rolls_out else 1
 
     def step(self, examples: Sequence[Example]) -> dict[str, float]:
         """One optimiser step on a whole batch. Every process gives the same batch."""
@@ -100,11 +97,8 @@ class Trainer:
         context = self.context(self._assemble(weights))
         rows = self._objective.rows(share, context) if share else []
         while True:
-            try:
-                with jax.set_mesh(self.mesh):
-                    return jax.block_until_ready(self._accumulate(weights, rows, context))
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
-                self._shrink(error)
+            with self._sizer.halving(), jax.set_mesh(self.mesh):
+                return jax.block_until_ready(self._accumulate(weights, rows, context))
 
     def evaluate(self, sums: Sums) -> tuple[Sums, dict[str, float]]:
         """The whole batch's sums, and its metrics. Refuses a loss that is not finite."""
@@ -153,6 +147,7 @@ class Trainer:
             run_length=self._run_length,
             sampler=self._cells[random.integers(len(self._cells))] if self._cells else None,
             teacher_states=self.recipe.teacher_states,
+            sizer=self._sizer,
         )
 
     def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
@@ -185,42 +180,28 @@ class Trainer:
         return sums
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[list[Row], Batch]]:
-        """Rows of like length. The sizes follow from this step alone, so a resumed run agrees."""
+        """Rows of like length. No earlier step affects the sizes, so a resumed run agrees."""
         left = sorted((row for row in rows if len(row.positions)), key=lambda r: -len(r.tokens))
         # A step runs forwards and backwards.
         multiple = width_multiple(self.config, self.mesh, 2 * self._run_length)
-        targets = self.window * self.config.vocab_size if self._cells else 1
+        model, requested = (self.config, self.dtype, self._sizer), self.recipe.micro_batch_size
         while left:
-            if asked := self.recipe.micro_batch_size:
-                count = round_up(asked, row_shards(self.mesh))
-            else:
-                width = padded_width(len(left[0].tokens), multiple)
-                count = memory.micro_batch_rows(len(rows), width, targets, self.mesh)
-            count = self._rows_tried = min(count, self._most_rows)
+            width = padded_width(len(left[0].tokens), multiple)
+            shape = len(rows), width, self._remat(width), self._targets_per_row
+            count = memory.micro_batch_rows(*model, *shape, requested)
             some, left = left[:count], left[count:]
             yield some, collate(some, count, self._groups, multiple)
 
     def _loss(self, weights: Weights, batch: Batch, targets: Any) -> tuple[Array, Array]:
         loss, fairness = self._objective.loss, self.recipe.the_fairness
-        remat = self._remat(*batch.tokens.shape)
+        remat = self._remat(batch.tokens.shape[1])
         return batch_loss(self._assemble(weights), batch, targets, loss, fairness, remat)
 
-    def _remat(self, rows: int, width: int) -> Remat:
+    def _remat(self, width: int) -> Remat:
         if self.recipe.remat != "auto":
             return "all" if self.recipe.remat == "all" else "cheap"
-        per_device = rows // row_shards(self.mesh)
-        return memory.choose_remat(self.config, self.dtype, per_device, width, self._room)
-
-    def _shrink(self, error: Exception) -> None:
-        if not devices.is_out_of_memory(error):
-            raise error
-        shards = row_shards(self.mesh)
-        if self._rows_tried <= shards and not self._room:
-            raise DlmjaxError("out of memory with one row per device: raise --fsdp") from error
-        if self._rows_tried <= shards:
-            self._room = 0
-        self._most_rows = max(self._rows_tried // shards // 2, 1) * shards
-        notice(f"Out of memory; continuing with micro-batches of {self._most_rows}.")
+        model = self.config, self.dtype, self._sizer
+        return memory.choose_remat(*model, width, self._targets_per_row)
 
     def _computing_weights(self) -> Weights:
         if self.base is not None or self.dtype == np.float32:

@@ -16,7 +16,8 @@ from rich.text import Text
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.sweep_job import SweepJob
 from dlmjax.evaluation.utility import likelihood
-from dlmjax.models.appetite import appetite
+from dlmjax.models.batch_limits import batch_limits
+from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.devices import total_memory
 from dlmjax.models.lora import lora_shapes
 from dlmjax.models.mesh import row_shards
@@ -136,9 +137,12 @@ def training_work(model: Model, recipe: Recipe, examples: Sequence[Example]) -> 
     flops: float = _TRAINING_FORWARDS * forward_flops(config, canvas, answer) + 6 * adapter * canvas
 
     logits = answer * config.vocab_size if objective.rolls_out else 1
-    rows = memory.micro_batch_rows(recipe.batch_size, width, logits, model.mesh)
-    rows = max(1, (recipe.micro_batch_size or rows) // row_shards(model.mesh))
-    held = memory.activation_bytes(config, model.dtype, rows, width, "cheap") + 4 * rows * logits
+    sizer, shape = BatchSizer.on(model.mesh), (recipe.batch_size, width)
+    rows = memory.micro_batch_rows(
+        config, model.dtype, sizer, *shape, "cheap", logits, recipe.micro_batch_size
+    )
+    held = rows // sizer.shards * memory.row_bytes(config, model.dtype, width, "cheap", logits)
+    held += memory.fixed_bytes(config, model.dtype)
     if objective.rolls_out:
         cells, batch = recipe.rollout_cells(config, window), [canvas - window]
         rollouts = [_generating(model, batch * recipe.batch_size, [cell]) for cell in cells]
@@ -163,7 +167,9 @@ def _generating(
         on_block = forward_flops(config, canvas, cell.block_length) - on_canvas
         flops += most_tokens(cell, prompt, config.family) * on_canvas / canvas
         flops += cell.window // cell.tokens_per_step * on_block
-        rows = batch_size or sizing.batch_rows(program, config, model.dtype, model.mesh, lengths)
+        rows = sizing.batch_rows(
+            program, config, model.dtype, BatchSizer.on(model.mesh), lengths, 1, batch_size
+        )
         size = sizing.row_bytes(program, config, model.dtype, max(lengths) + cell.window)
         held = max(held, math.ceil(rows / row_shards(model.mesh)) * size)
     return flops * len(lengths), held
@@ -178,7 +184,7 @@ def _scoring(model: Model, pairs: list[likelihood.Pair], samples: int) -> tuple[
     ]
     width = max(length for length, _ in shapes)
     program = Program.of(Sampler(block_length=1).with_defaults(model.sampler_defaults))
-    rows = max(1, appetite(model.mesh).batch_tokens // width)
+    rows = max(1, batch_limits(model.mesh).batch_tokens // width)
     held = rows * sizing.row_bytes(program, config, model.dtype, width)
     return float(sum(forward_flops(config, *shape) for shape in shapes)), held
 

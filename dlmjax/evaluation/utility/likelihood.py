@@ -6,9 +6,10 @@ their log-probabilities. It equals the mean log-likelihood over all orders of un
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,11 +19,12 @@ import xxhash
 from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.appetite import MOST_LOGITS, appetite
+from dlmjax.models.batch_limits import MOST_LOGITS
+from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import row_sharding, row_shards
+from dlmjax.models.mesh import row_sharding
 from dlmjax.models.model import Model
-from dlmjax.models.predict import pad_rows, round_up
+from dlmjax.models.predict import pad_rows
 from dlmjax.models.transformer import Hidden, Vocabulary
 from dlmjax.sampling.sizing import prompt_widths
 
@@ -129,6 +131,25 @@ def likelihoods(
     batch_size: int | None = None,
 ) -> Iterator[tuple[int, Likelihood]]:
     """Yield each pair's place and likelihood, as it finishes. No pair affects another's masks."""
+    _ = model.network  # loaded before free memory is read
+    sizer, left = BatchSizer.on(model.mesh), dict(enumerate(pairs))
+    sizer.advice = "try fewer shots or shorter texts"
+    while left:
+        places = list(left)
+        with sizer.halving():
+            for at, found in _score(model, list(left.values()), samples, seed, sizer, batch_size):
+                del left[places[at]]
+                yield places[at], found
+
+
+def _score(
+    model: Model,
+    pairs: Sequence[Pair],
+    samples: int,
+    seed: int,
+    sizer: BatchSizer,
+    batch_size: int | None,
+) -> Iterator[tuple[int, Likelihood]]:
     found = [Likelihood() for _ in pairs]
     unread: collections.Counter[int] = collections.Counter()
 
@@ -138,7 +159,9 @@ def likelihoods(
             yield from group
 
     lengths = [length for length, _ in _by_context(pairs)]
-    batches = _batches(model, counted(), lengths, batch_size)
+    work = len(pairs) * (1 if model.config.family.causal else samples + 1)
+    rows_at = functools.partial(batch_rows, model, sizer, work=work, requested=batch_size)
+    batches = _batches(counted(), lengths, rows_at)
     launched = ((batch, _launch(model, batch, shape)) for batch, shape in batches)
     # Each batch is read while the next one runs.
     for (batch, outputs), _ in itertools.pairwise(itertools.chain(launched, [((), ())])):
@@ -160,22 +183,30 @@ def likelihoods(
                     yield reading.pair, total
 
 
+def batch_rows(
+    model: Model,
+    sizer: BatchSizer,
+    width: int,
+    work: int | None = None,
+    requested: int | None = None,
+) -> int:
+    # Two batches are in flight, but only one is inside the layers.
+    sizes = forward_bytes(model.config, model.dtype, width), head_bytes(model.config, model.dtype)
+    return sizer.rows(sizer.limits.batch_tokens // width, *sizes, work=work, requested=requested)
+
+
 def _batches(
-    model: Model, queue: Iterator[Canvas], lengths: list[int], batch_size: int | None
+    queue: Iterator[Canvas], lengths: list[int], rows_at: Callable[[int], int]
 ) -> Iterator[tuple[list[Canvas], tuple[int, int]]]:
     """Full batches with their shapes. Shorter canvases fill up the last batch of each width."""
-    if not lengths:
-        return
-    shards = row_shards(model.mesh)
-    budget = appetite(model.mesh).batch_tokens
-    per_shape = _BATCHES_PER_SHAPE * shards * budget // int(np.median(lengths))
+    per_shape = _BATCHES_PER_SHAPE * rows_at(int(np.median(lengths)))
     widths = np.unique(prompt_widths(lengths, per_shape))
 
     def width_of(batch: list[Canvas]) -> int:
         return int(widths[np.searchsorted(widths, max(len(canvas.tokens) for canvas in batch))])
 
     def rows_of(batch: list[Canvas]) -> int:
-        return round_up(batch_size or shards * max(1, budget // width_of(batch)), shards)
+        return rows_at(width_of(batch))
 
     waiting: list[Canvas] = []
     while waiting := waiting or list(itertools.islice(queue, 1)):

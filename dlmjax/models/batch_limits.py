@@ -17,7 +17,7 @@ _SPREAD_OF_LENGTHS = 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Appetite:
+class BatchLimits:
     """Per device. A GPU needs tall matrices; a CPU is fastest while activations fit its cache."""
 
     batch_tokens: int
@@ -33,7 +33,7 @@ class Appetite:
     """Work that the device could do while a new shape compiles."""
 
 
-_CPU = Appetite(
+_CPU = BatchLimits(
     batch_tokens=1024,
     least_tokens=256,
     gradient_tokens=1024,
@@ -41,7 +41,7 @@ _CPU = Appetite(
     dispatch_flops=4e9,
     compile_flops=4e11,
 )
-_GPU = Appetite(
+_GPU = BatchLimits(
     batch_tokens=16384,
     least_tokens=4096,
     gradient_tokens=4096,
@@ -51,14 +51,14 @@ _GPU = Appetite(
 )
 
 
-def appetite(mesh: Mesh) -> Appetite:
+def batch_limits(mesh: Mesh) -> BatchLimits:
     return _CPU if mesh.devices.flat[0].platform == "cpu" else _GPU
 
 
 def width_multiple(config: Config, mesh: Mesh, rows: float) -> int:
     """What to pad to in a job of `rows` passes: finer widths save arithmetic and cost compiles."""
     padding = rows * config.token_flops / 2 / mesh.size
-    compiling = _SPREAD_OF_LENGTHS * appetite(mesh).compile_flops
+    compiling = _SPREAD_OF_LENGTHS * batch_limits(mesh).compile_flops
     # The multiple m that minimises m × padding + compiling / m.
     best = 2 ** round(math.log2(compiling / padding) / 2)
     return int(min(max(best, FINEST_WIDTH), COARSEST_WIDTH))
