@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from dlmjax.models.attention import Heads, Rotary, attend
 from dlmjax.models.config import Config
+from dlmjax.models.flat import Flat
 from dlmjax.models.linear import PROJECTED, Linear, project
 from dlmjax.models.mesh import split_by_row
 
@@ -150,17 +151,26 @@ class Transformer(nnx.Module):
         stored = []
         for index, layer in enumerate(self.layers):
             narrow = early if index == self.config.depth - 1 else None
-            x, seen = run_layer(layer, x, span, narrow, cache[index] if cache else None, store)
+            cached = cache[index] if cache else None
+            x, seen = run_layer(Flat.of(layer), x, span, narrow, cached, store)
             stored += seen
         return _finish(self.final_norm, x, late), stored
 
+    def flattened(self) -> "Transformer":
+        """A copy for many passes: its layers cost less to call, and can no longer be edited."""
+
+        def is_layer(node: object) -> bool:
+            return isinstance(node, Layer)
+
+        return jax.tree.map(lambda x: Flat.of(x) if is_layer(x) else x, self, is_leaf=is_layer)
+
     def with_fp8(self) -> "Transformer":
         """A copy whose layers multiply in FP8. Everything else is shared."""
-        copy = jax.tree.map(lambda leaf: leaf, self)
-        for layer in copy.layers:
+        quantized = jax.tree.map(lambda leaf: leaf, self)
+        for layer in quantized.layers:
             for name in PROJECTIONS:
                 getattr(layer, name).to_fp8()
-        return copy
+        return quantized
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -179,9 +189,9 @@ def _embed(
 
 @functools.partial(jax.jit, static_argnums=5, donate_argnums=4)
 def _run_layer(
-    layer: Layer, x: Hidden, span: Span, keep: Indices | None, cache: KeyValues | None, store: bool
+    layer: Flat[Layer], x: Hidden, span: Span, keep: Indices | None, cache: KeyValues | None, store: bool
 ) -> tuple[Hidden, list[KeyValues]]:
-    x, seen = layer(x, span, keep, cache)
+    x, seen = layer.module()(x, span, keep, cache)
     return split_by_row((x, [seen] if store else []))
 
 
