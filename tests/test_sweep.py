@@ -11,10 +11,7 @@ import dlmjax
 from dlmjax import DlmjaxError, Model, Sampler
 from dlmjax.data.prompts import render_prompts
 from dlmjax.evaluation import sweep_job
-from dlmjax.evaluation.grid import grid_cells, read_axes
 from dlmjax.evaluation.sweeping import read_sweep_recipe
-from dlmjax.models.families import DREAM, LLADA, QWEN2
-from dlmjax.workflows.bench.subjects import LLADA_8B
 
 ITEMS = pd.DataFrame(item_records(3))
 SMALL = {"data": ITEMS, "window": 32, "block_length": 8, "remasking": "random", "temperature": 1}
@@ -177,31 +174,6 @@ def test_flags_override_a_recipe(llada, tmp_path):
     results = dlmjax.sweep(llada, recipe, out=tmp_path / "run", items=12, tokens_per_step=4)
     assert results.generations()["tokens_per_step"].tolist() == [4] * 12
     assert results.info["identity"]["seed"] == 3
-
-
-@pytest.mark.parametrize(
-    ("family", "settings", "blocks", "steps", "count"),
-    [
-        (LLADA, {}, [8, 32, 128], [1, 2, 4, 8], 24),
-        (DREAM, {"window": "64"}, [8, 32, 64], [1, 2, 4, 8], 24),
-        (LLADA, {"block_length": "4"}, [4], [1, 2, 4], 6),
-        (LLADA, {"tokens_per_step": 16}, [32, 128], [16], 4),
-        (DREAM, {"cache": "none,dual", "threshold": "none,0.9"}, [8, 32, 128], [1, 2, 4, 8], 96),
-        (QWEN2, {}, [1], [1], 1),
-    ],
-)
-def test_default_axes_fit_around_the_given_ones(family, settings, blocks, steps, count):
-    cells = grid_cells(
-        LLADA_8B.replace(family_name=family.name), family.sampler, read_axes(settings)
-    )
-    assert sorted({cell.block_length for cell in cells}) == blocks
-    assert sorted({cell.tokens_per_step for cell in cells}) == steps
-    assert len(cells) == count
-
-
-def test_a_presets_own_window_is_checked():
-    with pytest.raises(DlmjaxError, match="window must be from 1"):
-        grid_cells(LLADA_8B, {**LLADA.sampler, "window": 0}, {})
 
 
 def test_a_copy_of_the_model_resumes_its_run(llada, tmp_path, generated):

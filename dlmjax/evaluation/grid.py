@@ -8,7 +8,7 @@ from typing import Any
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
 from dlmjax.sampling.axes import Axes, check_count, combinations
-from dlmjax.sampling.cells import check_names, resolve
+from dlmjax.sampling.cells import check_names, distinct, resolve
 from dlmjax.sampling.sampler import Sampler, read_setting
 
 _BLOCK_LENGTHS = (8, 32, 128)
@@ -35,7 +35,10 @@ def read_axes(settings: Mapping[str, Any]) -> Axes:
 def grid_cells(
     config: Config, defaults: Mapping[str, Any], axes: Axes, own_grid: Axes | None = None
 ) -> list[Sampler]:
-    """The paper's grid, or a preset's own, with `axes` replacing or adding to its three."""
+    """The paper's grid, or a preset's own, with `axes` replacing or adding to its three.
+
+    If none of the three is replaced, the model's default cell is added where the grid lacks it.
+    """
     if config.family.causal:
         return resolve_cells(config, defaults, combinations(axes))
     usual: Axes = {
@@ -59,14 +62,24 @@ def grid_cells(
         blocks_or_windows = [block or math.gcd(*windows) for block in full["block_length"]]
         fitting = [size for size in full["tokens_per_step"] if _divides([size], blocks_or_windows)]
         full["tokens_per_step"] = fitting or [1]
-    return resolve_cells(config, defaults, combinations(full))
+    samplers = combinations(full)
+    if not usual.keys() & axes.keys():
+        samplers += _default_cells(defaults, axes, windows)
+    return resolve_cells(config, defaults, samplers)
 
 
 def resolve_cells(
     config: Config, defaults: Mapping[str, Any], samplers: Sequence[Sampler]
 ) -> list[Sampler]:
     check_count(len(samplers))
-    return list(dict.fromkeys(resolve(sampler, config, defaults) for sampler in samplers))
+    return distinct(resolve(sampler, config, defaults) for sampler in samplers)
+
+
+def _default_cells(defaults: Mapping[str, Any], axes: Axes, windows: list[int]) -> list[Sampler]:
+    """The model's default cell at each value of `axes`, if its block fits every window."""
+    block = read_setting("block_length", defaults["block_length"])
+    fits = block is None or all(window % min(block, window) == 0 for window in windows)
+    return combinations(axes) if fits else []
 
 
 def _divides(parts: list[int], wholes: list[int]) -> bool:

@@ -8,6 +8,8 @@ from dlmjax.sampling.sampler import SETTINGS
 # Dream's rules, and the rule of LLaDA's that plays the same part in the grid.
 _COUNTERPART = {"low_entropy": "low_confidence", "origin": "random"}
 _FORMS = {"remasking": "{}", "block_length": "block {}", "tokens_per_step": "{} per step"}
+# Settings whose default depends on another. Tested as knobs, they would hide that one's effect.
+_FOLLOWS = {"tempered_confidence": "threshold", "end_tokens_last": "remasking"}
 
 
 class Cell(dict[str, Any]):
@@ -22,8 +24,13 @@ def rows_of(cells: Iterable[Cell]) -> dict[Cell, int]:
 
 
 def axes_of(cells: Sequence[Cell]) -> list[str]:
-    """The settings that vary, the rule first."""
-    return [name for name in _FORMS | SETTINGS if len({cell[name] for cell in cells}) > 1]
+    """The settings that vary on their own, the rule first."""
+
+    def count(*names: str) -> int:
+        return len({tuple(cell[name] for name in names) for cell in cells})
+
+    following = [name for name, leader in _FOLLOWS.items() if count(name, leader) == count(leader)]
+    return [name for name in _FORMS | SETTINGS if count(name) > 1 and name not in following]
 
 
 def levels_of(cells: Iterable[Cell], axis: str) -> list:

@@ -1,7 +1,7 @@
 """A sampler with every field decided for one model, and which such cells are the same."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import xxhash
@@ -9,8 +9,9 @@ import xxhash
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
 from dlmjax.models.families import Family
+from dlmjax.sampling.checking import scores_end_tokens
 from dlmjax.sampling.naming import Field, look_up, resolve_name
-from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.sampler import Sampler, effective_settings
 
 _NAMED: tuple[Field, ...] = ("remasking", "schedule")
 CAUSAL_SETTINGS = ("window", "temperature", "top_p", "top_k", "stop_at_end", "fp8")
@@ -49,6 +50,13 @@ def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sa
         field: resolve_name(field, getattr(cell, field), config.vocab_size) for field in _NAMED
     }
     cell = cell.replace(**names)
+    # After a low temperature and top-p, nearly every token would pass the threshold.
+    if cell.threshold is not None and sampler.tempered_confidence is None:
+        cell = cell.replace(tempered_confidence=False)
+    # Ranking end tokens last would override the scores that the rule gives them.
+    rule = look_up("remasking", cell.remasking).found
+    if sampler.end_tokens_last is None and scores_end_tokens(rule, config.vocab_size):
+        cell = cell.replace(end_tokens_last=False)
     if cell.threshold is not None and masks_again(cell):
         raise DlmjaxError(
             f"{cell.remasking} masks tokens again, so with a threshold a block might never end"
@@ -58,6 +66,27 @@ def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sa
 
 def masks_again(cell: Sampler) -> bool:
     return look_up("remasking", cell.remasking).found.remask is not None
+
+
+def distinct(cells: Iterable[Sampler]) -> list[Sampler]:
+    """Of resolved cells that differ only in settings that they ignore, the first, unchanged."""
+    first: dict[Sampler, Sampler] = {}
+    for cell in cells:
+        first.setdefault(effective(cell), cell)
+    return list(first.values())
+
+
+def effective(cell: Sampler) -> Sampler:
+    """The cell with a fixed value for each setting that it or its rule ignores."""
+    rule, settings = look_up("remasking", cell.remasking).found, cell.as_dict()
+    if rule.schedule:
+        settings["schedule"] = "even"
+    if not rule.needs_model:
+        settings["end_tokens_last"] = False
+        schedule = rule.schedule or look_up("schedule", cell.schedule).found
+        if not (cell.threshold or schedule.needs_model or rule.remask or rule.update):
+            settings |= {"tempered_confidence": False, "confidence_dtype": "float32"}
+    return Sampler(**effective_settings(settings))
 
 
 def canonical(cell: Sampler) -> Sampler:

@@ -64,6 +64,20 @@ def denoise_a_block(candidate: Rule | Schedule, form: Any, vocab_size: int) -> l
     return left
 
 
+@functools.cache
+def scores_end_tokens(rule: Rule, vocab_size: int) -> bool:
+    """Whether the rule's `score` reads `step.end_ids`."""
+    masked, index, state, params, probs = _first_step(rule, vocab_size)
+
+    def score(end_ids: Any, *arrays: Any) -> Any:
+        masked, index, steps, key, params, state, tokens, probs = arrays
+        return rule.score(Step(masked, index, steps, key, params, state, end_ids, tokens, probs))
+
+    arrays = masked, index, np.int32(BLOCK), jax.random.key(0), params, state, probs.argmax(-1)
+    jaxpr = jax.make_jaxpr(score)(np.array([0]), *arrays, probs).jaxpr
+    return any(var is jaxpr.invars[0] for equation in jaxpr.eqns for var in equation.invars)
+
+
 def _as_rule(candidate: Rule | Schedule) -> Rule:
     if isinstance(candidate, Rule):
         return candidate

@@ -84,6 +84,18 @@ class Sampler:
 SETTINGS = {field.name: field for field in dataclasses.fields(Sampler)}
 
 
+def effective_settings(cell: Mapping[str, Any]) -> dict[str, Any]:
+    """A cell's settings, with a fixed value for each that the others leave without effect."""
+    settings = dict(cell)
+    if settings["threshold"] is not None:
+        settings |= {"tokens_per_step": 1, "schedule": "even"}
+    if settings["temperature"] == 0 and not settings["tempered_confidence"]:
+        settings |= {"top_p": 1.0, "top_k": None}
+    if settings["temperature"] in (0, 1) and settings["top_p"] == 1 and not settings["top_k"]:
+        settings["tempered_confidence"] = False
+    return settings
+
+
 def read_setting(name: str, value: Any) -> Any:
     """One field's value in its own type, from a Python value or from text such as a flag's."""
     if name not in SETTINGS:

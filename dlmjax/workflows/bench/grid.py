@@ -9,6 +9,7 @@ import numpy as np
 
 from dlmjax.evaluation.grid import grid_cells
 from dlmjax.models.weights import random_transformer
+from dlmjax.sampling.axes import Axes
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.workflows.bench import contest, measure
 from dlmjax.workflows.bench.contest import Trial
@@ -31,7 +32,10 @@ class Share:
 
 def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figure]:
     """Unless `whole`, a few steps are timed for each block length and rule, and weighted."""
-    cells = grid_cells(subject.config, subject.defaults, {"stop_at_end": [subject.stop_at_end]})
+    # Naming the rules leaves out a default cell that is not on the paper's grid.
+    rules = subject.config.family.grid_rules or (subject.defaults["remasking"],)
+    axes: Axes = {"remasking": list(rules), "stop_at_end": [subject.stop_at_end]}
+    cells = grid_cells(subject.config, subject.defaults, axes)
     trial = Trial(subject.prompts, cells)
     shares = [Share(trial, trial.steps)] if whole else _sample(subject, cells)
     steps = sum(share.steps for share in shares)
