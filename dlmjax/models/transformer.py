@@ -189,7 +189,12 @@ def _embed(
 
 @functools.partial(jax.jit, static_argnums=5, donate_argnums=4)
 def _run_layer(
-    layer: Flat[Layer], x: Hidden, span: Span, keep: Indices | None, cache: KeyValues | None, store: bool
+    layer: Flat[Layer],
+    x: Hidden,
+    span: Span,
+    keep: Indices | None,
+    cache: KeyValues | None,
+    store: bool,
 ) -> tuple[Hidden, list[KeyValues]]:
     x, seen = layer.module()(x, span, keep, cache)
     return split_by_row((x, [seen] if store else []))

@@ -130,13 +130,13 @@ class Engine:
 
     @functools.cached_property
     def _exact_network(self) -> Transformer:
-        return merged_if_small(self.network)
+        return merged_if_small(self.network).flattened()
 
     @functools.cached_property
     def _fp8_network(self) -> Transformer:
         if not can_run_fp8(self.mesh.local_devices[0]):
             raise DlmjaxError("fp8 needs a GPU of compute capability 8.9 or more, such as an H100")
-        return self.network.with_fp8()
+        return self.network.with_fp8().flattened()
 
     def _response(self, job: Job) -> Response:
         row = job.row
