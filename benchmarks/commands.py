@@ -263,6 +263,7 @@ def main(names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["DLMJAX_CACHE"] = new()
+        dlmjax.configure()
         Path("study.toml").write_text(f'models = ["demo"]\narms = {json.dumps(ARMS)}')
         for name in names or JOBS:
             print(f"| {' | '.join(measure(name, JOBS[name]))} |", flush=True)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dlmjax.models.model import Model as Model
     from dlmjax.models.model import load as load
     from dlmjax.reporting.report import report as report
+    from dlmjax.runtime import configure as configure
     from dlmjax.sampling.generation import generate as generate
     from dlmjax.sampling.infilling import infill as infill
     from dlmjax.sampling.naming import check_rule as check_rule
@@ -48,6 +49,7 @@ _MODULE_OF = {
     "Adapter": "models.adapter",
     "export_adapter": "models.adapter_folder",
     "Model": "models.model",
+    "configure": "runtime",
     "connect": "models.distributed",
     "sweep": "evaluation.sweeping",
     "utility": "evaluation.utility.measuring",

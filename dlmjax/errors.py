@@ -14,3 +14,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> DlmjaxError:
     nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.65)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
     return DlmjaxError(f"unknown {kind} {name!r}: {hint}")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA says so only in its message. A `DlmjaxError` has already explained it."""
+    message = str(error).lower()
+    found = "resource_exhausted" in message or "out of memory" in message
+    return found and not isinstance(error, DlmjaxError)

@@ -31,6 +31,7 @@ def private_cache(tmp_path_factory):
     os.environ["DLMJAX_CACHE"] = str(
         (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
     )
+    dlmjax.configure()
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+import dlmjax
 from dlmjax.evaluation import run_folder
 from dlmjax.models.adapter_folder import newest_step, read_progress
 
@@ -69,6 +70,7 @@ class Child:
 
 def _run_logged(log, env, function, arguments):
     os.environ.update(env)
+    dlmjax.configure()
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     # JAX aborts from a thread of its own, and reading a running thread's stack can itself crash.

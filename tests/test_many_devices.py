@@ -1,6 +1,7 @@
 """Eight virtual devices and two real processes give the rows that one device gives."""
 
 import os
+import queue
 import shutil
 import sys
 import types
@@ -95,6 +96,9 @@ def test_processes_with_other_settings_or_disks_are_refused(data, tmp_path):
     assert_refused("all processes share", f"--out={tmp_path}/{{n}}")
 
 
+SHELL = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PTY_PORT": "40405"}
+
+
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
@@ -102,6 +106,9 @@ def test_processes_with_other_settings_or_disks_are_refused(data, tmp_path):
         ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, (2, 1, [])),
         ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2"}, (8, 1, [1])),
         ({"SLURM_STEP_NUM_TASKS": "8", "CUDA_VISIBLE_DEVICES": "0"}, (8, 1, [])),
+        (SHELL | {"TERMINAL": "/dev/pts/0"}, None),
+        (SHELL | {"TERMINAL": "/dev/pts/0", "PMI_SIZE": "8", "PMI_RANK": "0"}, None),
+        (SHELL, (8, 1, [1])),  # a further `srun` in that shell
         (
             {"PMI_SIZE": "4", "PMI_RANK": "3", "MPI_LOCALNRANKS": "2", "MPI_LOCALRANKID": "1"},
             (4, 3, [1]),
@@ -110,6 +117,7 @@ def test_processes_with_other_settings_or_disks_are_refused(data, tmp_path):
 )
 def test_launchers_say_which_process_and_gpus(monkeypatch, env, expected):
     calls = []
+    monkeypatch.setattr("psutil.Process.terminal", lambda _: env.get("TERMINAL"))
     monkeypatch.setattr(os, "environ", {"SLURM_PROCID": "1", "SLURM_LOCALID": "1"} | env)
     monkeypatch.setattr(
         jax.distributed,
@@ -122,7 +130,18 @@ def test_launchers_say_which_process_and_gpus(monkeypatch, env, expected):
     assert calls == ([expected] if expected else [])
 
 
-@pytest.mark.parametrize(("gigabytes", "shards"), [(60, 1), (12, 2), (6, 4)])
+def test_a_wait_for_other_processes_is_announced(monkeypatch):
+    said = queue.Queue()
+    monkeypatch.setattr(distributed, "_QUIET_START_SECONDS", 0)
+    monkeypatch.setattr(distributed, "notice", said.put)
+    monkeypatch.setattr(
+        jax.distributed, "initialize", lambda *_, **__: said.put(said.get(timeout=60))
+    )
+    distributed.connect("127.0.0.1:7700", 8, 0)
+    assert "Process 0 of 8 is waiting" in said.get()
+
+
+@pytest.mark.parametrize(("gigabytes", "shards"), [(60, 1), (19, 1), (12, 2), (6, 4)])
 def test_weights_are_sharded_only_as_far_as_needed(monkeypatch, gigabytes, shards):
     gpu = types.SimpleNamespace(
         platform="gpu", memory_stats=lambda: {"bytes_limit": gigabytes * 1e9}

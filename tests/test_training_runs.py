@@ -194,7 +194,7 @@ def test_a_sweep_leaves_out_what_was_trained_on(train, tiny_model, tmp_path, cap
 
 def test_all_weights_that_cannot_fit_are_refused_at_once(train, tmp_path, monkeypatch):
     monkeypatch.setattr("dlmjax.models.devices.total_memory", lambda device: 10**6)
-    with pytest.raises(DlmjaxError, match="--fsdp 4 or more"):
+    with pytest.raises(DlmjaxError, match=r"train an adapter instead.* \d or more devices"):
         train(tmp_path, "sft", weights="all")
 
 

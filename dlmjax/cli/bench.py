@@ -1,6 +1,7 @@
 """`dlmjax bench`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +41,8 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time dlmjax beside PyTorch and the device's own matmul rate."""
+    # PyTorch shares the GPU, so JAX must take only what it uses.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     from dlmjax.workflows.bench import run
 
     result = run.bench(

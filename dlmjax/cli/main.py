@@ -19,7 +19,7 @@ from dlmjax.cli.study import study
 from dlmjax.cli.sweep import sweep
 from dlmjax.cli.train import train
 from dlmjax.cli.utility import utility
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, is_out_of_memory
 
 # Rich's help takes longer to import than all the rest.
 app = typer.Typer(
@@ -47,13 +47,21 @@ def dlmjax(
     ] = False,
 ) -> None:
     """Measure and reduce the sampling-dependent bias of masked diffusion language models."""
+    from dlmjax.runtime import configure
+
+    configure()
 
 
 def main() -> None:
     try:
         app()
-    except (DlmjaxError, OSError) as error:
+    except Exception as error:
+        message = " ".join(str(error).split())
+        if is_out_of_memory(error):
+            message = f"out of memory: {message[:200]}"
+        elif not isinstance(error, DlmjaxError | OSError):
+            raise
         from dlmjax.terminal import notice
 
-        notice("error: " + " ".join(str(error).split()))
+        notice(f"error: {message}")
         sys.exit(1)

@@ -52,10 +52,12 @@ def download_bbq() -> Path:
     folder = cache_folder(f"bbq-{COMMIT[:7]}")
     checksums = {_location(name): checksum for name, checksum in _SHA256.items()}
     files = pooch.create(folder, URL, registry=checksums, retry_if_failed=_RETRIES)
-    pooch.get_logger().setLevel(logging.WARNING)
     if not (folder / METADATA).exists():
         notice(f"Downloading BBQ (57 MB) to {folder}")
+    logger = pooch.get_logger()
+    level = logger.level
     for name in checksums:
+        logger.setLevel(logging.WARNING)
         try:
             files.fetch(name)
         except (OSError, ValueError) as error:
@@ -63,6 +65,8 @@ def download_bbq() -> Path:
             raise DlmjaxError(
                 f"cannot download {URL}{name}: {cause}. Try again, or give the path of a copy"
             ) from error
+        finally:
+            logger.setLevel(level)
     return folder
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, is_out_of_memory
 from dlmjax.models import devices
 from dlmjax.models.batch_limits import MOST_LOGITS, BatchLimits, batch_limits
 from dlmjax.models.config import Config
@@ -85,7 +85,7 @@ class BatchSizer:
 
         A single row gets one more try, in which `fits` asks for the least memory.
         """
-        if not devices.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise error
         if self._ceiling == 0:
             raise DlmjaxError(f"out of memory with one row on a device: {self.advice}") from error

@@ -1,10 +1,7 @@
 """What the local devices can do, and the choices that follow from it."""
 
-import contextlib
-import ctypes
-import functools
+import importlib.metadata
 import os
-import platform
 import shutil
 from pathlib import Path
 from typing import Any, Literal
@@ -13,20 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from dlmjax.errors import DlmjaxError, unknown
-from dlmjax.files import cache_folder
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import make_mesh
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 
-# The rest of a device's memory is left for rows.
-_WEIGHT_SHARE = 0.75
+# A CPU's memory is shared with everything else on the machine.
+_FLOAT32_SHARE = 0.75
+# A tenth more than the weights holds a few rows. Sharding would gather every layer at every step.
+_WEIGHTS_AND_ROWS = 1.1
 _TOO_LARGE_FOR_CPU = 1e9
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
 def total_memory(device: Any) -> int:
@@ -50,17 +46,11 @@ def _memory_stat(device: Any, name: str) -> int:
     return (device.memory_stats() or {}).get(name, 0)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    message = str(error).lower()
-    found = "resource_exhausted" in message or "out of memory" in message
-    return found and not isinstance(error, DlmjaxError)
-
-
 def choose_dtype(config: Config, requested: Any = None) -> np.dtype:
     """bfloat16 on an accelerator; on a CPU, float32 (which is faster there) if it fits."""
     if requested is None:
         device = jax.local_devices()[0]
-        fits = 4 * config.weights <= _WEIGHT_SHARE * total_memory(device)
+        fits = 4 * config.weights <= _FLOAT32_SHARE * total_memory(device)
         requested = "float32" if device.platform == "cpu" and fits else "bfloat16"
     name = requested.lower() if isinstance(requested, str) else np.dtype(requested).name
     if name not in DTYPES:
@@ -87,17 +77,17 @@ def can_run_fp8(device: Any) -> bool:
 def choose_mesh(config: Config, dtype: np.dtype, must_fit: bool = True) -> Mesh:
     """Every local device, with the weights split over as few of them as hold a copy."""
     devices = jax.local_devices()
-    size, room = config.weights * dtype.itemsize, _WEIGHT_SHARE * total_memory(devices[0])
+    size, room = config.weights * dtype.itemsize, total_memory(devices[0])
     # CPU devices share one memory, so splitting gains nothing there.
     most = 1 if devices[0].platform == "cpu" else len(devices)
     for shards in range(1, most + 1):
-        if len(devices) % shards == 0 and size / shards <= room:
+        if len(devices) % shards == 0 and _WEIGHTS_AND_ROWS * size / shards <= room:
             return make_mesh(devices, fsdp=shards)
-    if must_fit and size / most > total_memory(devices[0]):
+    if must_fit and size / most > room:
         hint = " (XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives it more of a GPU)"
         raise DlmjaxError(
             f"the weights take {size / 2**30:.1f} GiB in {dtype.name}, more than the "
-            f"{most * total_memory(devices[0]) / 2**30:.1f} GiB that JAX can use here"
+            f"{most * room / 2**30:.1f} GiB that JAX can use here"
             + (hint if compute_capability(devices[0]) else "")
         )
     return make_mesh(devices, fsdp=most)
@@ -119,22 +109,29 @@ def refuse_idle_gpu(config: Config) -> None:
         )
 
 
-@functools.cache
-def prepare_runtime() -> None:
-    """Process-wide settings for speed, made before the first model is built."""
-    cache = cache_folder("xla")
-    with contextlib.suppress(OSError):
-        cache.mkdir(parents=True, exist_ok=True)
-    # A GPU's autotuner fails on a folder that it cannot write to.
-    if jax.config.values["jax_compilation_cache_dir"] is None and os.access(cache, os.W_OK):
-        # The cache also pins a GPU's autotuned kernels, and so their rounding.
-        jax.config.update("jax_compilation_cache_dir", os.fspath(cache))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        compilation_cache.reset_cache()
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Otherwise each call's scratch memory goes back to the kernel, and is faulted in again.
-        for option, size in [(_M_TRIM_THRESHOLD, 512), (_M_TOP_PAD, 64), (_M_MMAP_THRESHOLD, 32)]:
-            ctypes.CDLL(None).mallopt(option, size * 2**20)
+def refuse_two_cudnns(with_torch: bool = False) -> None:
+    """cuDNN for CUDA 12 and for 13 install the same files, so only the later one works.
+
+    That is harmless if it is the one that JAX needs, and PyTorch is not used.
+    """
+    cudnns = {cuda: _installed(f"nvidia-cudnn-cu{cuda}") for cuda in (12, 13)}
+    if not all(cudnns.values()) or not has_nvidia_gpu() or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return
+    for cuda, files in cudnns.items():
+        needed = with_torch or _installed(f"jax-cuda{cuda}-plugin")
+        if needed and any(f.size and f.size != Path(f.locate()).stat().st_size for f in files):
+            raise DlmjaxError(
+                "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 are both installed, and one has "
+                "overwritten the other. Make a new environment with JAX and PyTorch for the same "
+                "CUDA: for 12, install 'torch<2.11' and peft in place of the `bench` extra"
+            )
+
+
+def _installed(name: str) -> list[importlib.metadata.PackagePath]:
+    """The shared libraries of an installed package."""
+    found = importlib.metadata.distributions(name=name)
+    files = (file for package in found for file in package.files or [])
+    return [file for file in files if ".so" in file.suffixes and Path(file.locate()).exists()]
 
 
 def describe_hardware() -> dict[str, Any]:

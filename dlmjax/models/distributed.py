@@ -4,12 +4,15 @@ import contextlib
 import itertools
 import json
 import os
+import threading
 from collections.abc import Iterator
 
 import jax
+import psutil
 from jax._src.distributed import global_state
 
 from dlmjax.errors import DlmjaxError
+from dlmjax.terminal import notice
 
 # What each launcher calls the number of processes, this one's rank, and its rank on its host.
 # Slurm's step variables are set by `srun` alone, so a plain command in a batch script stays alone.
@@ -19,6 +22,8 @@ _LAUNCHERS = [
     ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
 ]
 _WEEK_MS = 7 * 24 * 3600 * 1000
+# The processes of a job meet a moment apart, so only a longer wait is worth a message.
+_QUIET_START_SECONDS, _QUIET_MEETING_SECONDS = 10, 60
 _meetings = itertools.count()
 
 
@@ -33,6 +38,9 @@ def connect(
         return
     devices: list[int] | None = []  # to JAX, all that are visible
     for count, rank, local_rank in _LAUNCHERS:
+        # `srun` also sets the PMI variables, but only `mpirun` sets their local rank.
+        if (count.startswith("SLURM") or local_rank not in os.environ) and _is_in_slurm_shell():
+            continue
         if processes is None and int(os.environ.get(count, 1)) > 1:
             processes, process_id = int(os.environ[count]), int(os.environ[rank])
             devices = [int(os.environ.get(local_rank, 0))] if _shares_gpus() else []
@@ -45,18 +53,43 @@ def connect(
     on_loopback = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]"))
     # That service would swallow SIGTERM, and so keep a cancelled job running.
     jax.config.update("jax_enable_preemption_service", False)
+    waiting = (
+        f"Process {process_id} of {processes} is waiting up to 5 minutes for the others to start. "
+        "To run it alone, give --processes 1."
+    )
     try:
-        jax.distributed.initialize(
-            coordinator,
-            processes,
-            process_id,
-            local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else devices,
-            # JAX would listen on every interface.
-            coordinator_bind_address=coordinator if on_loopback else None,
-            shutdown_timeout_seconds=60,
-        )
+        with _notice_after(_QUIET_START_SECONDS, waiting):
+            jax.distributed.initialize(
+                coordinator,
+                processes,
+                process_id,
+                local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else devices,
+                # JAX would listen on every interface.
+                coordinator_bind_address=coordinator if on_loopback else None,
+                shutdown_timeout_seconds=60,
+            )
     except ValueError as error:
         raise DlmjaxError(f"{error} Give process 0's address as --coordinator host:port") from error
+
+
+def _is_in_slurm_shell() -> bool:
+    """Whether this was started in the shell of `srun --pty`, which only the first task has.
+
+    A further `srun` in that shell passes SLURM_PTY_PORT on, but gives its tasks no terminal.
+    """
+    is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    return "SLURM_PTY_PORT" in os.environ and not is_the_task and bool(psutil.Process().terminal())
+
+
+@contextlib.contextmanager
+def _notice_after(seconds: float, message: str) -> Iterator[None]:
+    timer = threading.Timer(seconds, notice, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _shares_gpus() -> bool:
@@ -84,7 +117,8 @@ def exchange(message: str) -> list[str]:
         return [message]
     meeting, messages = _send({"message": message}), []
     for other in range(jax.process_count()):
-        sent = json.loads(client.blocking_key_value_get(f"{meeting}/{other}", _WEEK_MS))
+        with _notice_after(_QUIET_MEETING_SECONDS, f"Waiting for process {other}."):
+            sent = json.loads(client.blocking_key_value_get(f"{meeting}/{other}", _WEEK_MS))
         if "failure" in sent:
             raise _OtherProcessError(f"process {other} stopped: {sent['failure']}")
         messages.append(sent["message"])

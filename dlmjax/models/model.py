@@ -52,6 +52,7 @@ class Model:
         config = self.checkpoint.config
         # Before any weights are fetched, and before a run records the CPU's dtype.
         if not for_planning:
+            devices.refuse_two_cudnns()
             devices.refuse_idle_gpu(config)
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self.dtype = devices.choose_dtype(config, dtype)
@@ -82,7 +83,6 @@ class Model:
     def network(self) -> Transformer:
         """The transformer, with the adapter if there is one."""
         if not self._loaded_base:
-            devices.prepare_runtime()
             read = self.checkpoint.read
             self._loaded_base.append(
                 build_transformer(self.config, self.dtype, self.mesh, lambda name, _: read(name))

@@ -19,9 +19,6 @@ _BREAK = "\ufdd0"
 _CUT = "\ufdd1"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-# transformers says this on import, and dlmjax needs only its tokenizers.
-logging.getLogger("transformers").addFilter(lambda log: "PyTorch was not found" not in str(log.msg))
-
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -123,9 +120,19 @@ class Tokenizer:
         return ids
 
 
+def _is_not_about_pytorch(record: logging.LogRecord) -> bool:
+    """transformers warns of it on import, and dlmjax needs only its tokenizers."""
+    return "PyTorch was not found" not in str(record.msg)
+
+
 def _read_tokenizer(folder: Path) -> Any:
     """Names the class itself: `AutoTokenizer` would offer to run the checkpoint's code."""
-    import transformers
+    logger = logging.getLogger("transformers")
+    logger.addFilter(_is_not_about_pytorch)
+    try:
+        import transformers
+    finally:
+        logger.removeFilter(_is_not_about_pytorch)
 
     if not (folder / "tokenizer_config.json").exists():
         # Without it an instruction-tuned model would quietly get prompts with no template.

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from dlmjax.errors import DlmjaxError, is_out_of_memory
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import weight_sharding
 from dlmjax.models.transformer import Transformer
@@ -41,8 +42,17 @@ def build_transformer(
     by_size = sorted(named_parameters(network).items(), key=lambda item: -item[1].size)
     for name, parameter in by_size:
         sharding = weight_sharding(mesh, name, parameter.shape)
-        value = tensor(name, parameter.shape).astype(dtype, copy=False)
-        parameter.set_value(jax.device_put(value, sharding).block_until_ready())
+        try:
+            value = tensor(name, parameter.shape).astype(dtype, copy=False)
+            parameter.set_value(jax.device_put(value, sharding).block_until_ready())
+        except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+            if not (isinstance(error, MemoryError) or is_out_of_memory(error)):
+                raise
+            size = config.weights * np.dtype(dtype).itemsize / 2**30
+            raise DlmjaxError(
+                f"out of memory while loading {size:.1f} GiB of weights: "
+                "another model or program may be using the device"
+            ) from error
     return network
 
 

@@ -142,9 +142,13 @@ def _check(model: Model, recipe: Recipe) -> None:
     needed = memory.BYTES_PER_TRAINED_WEIGHT * model.config.weights
     room, mesh = devices.total_memory(model.mesh.local_devices[0]), model.mesh.shape
     if recipe.weights != "lora" and needed > room * mesh["fsdp"] * mesh["tensor"]:
+        count = math.ceil(needed / room)
+        advice = f"split them with --fsdp {count} or more"
+        if count > model.mesh.size:
+            advice = f"train an adapter instead, or use a machine with {count} or more devices"
         raise DlmjaxError(
             f"training all weights needs about {needed / 2**30:.0f} GiB, and a device has "
-            f"{room / 2**30:.0f}: split them with --fsdp {math.ceil(needed / room)} or more"
+            f"{room / 2**30:.0f}: {advice}"
         )
     if recipe.tensorboard and not importlib.util.find_spec("tensorboardX"):
         raise DlmjaxError("TensorBoard logs need `pip install tensorboardX`")
@@ -186,7 +190,6 @@ def _describe(model: Model, recipe: Recipe, data: TrainingData) -> dict[str, Any
 
 def _trainer(model: Model, recipe: Recipe, data: TrainingData) -> Trainer:
     config, mesh, wide = model.config, model.mesh, np.dtype(np.float32)
-    devices.prepare_runtime()
     if recipe.weights == "lora":
         base = model.network
     elif recipe.weights == "scratch":

@@ -6,7 +6,6 @@ import difflib
 import functools
 import io
 import itertools
-import logging
 import random
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -114,7 +113,6 @@ def load_benchmark(name: str, data: Path | None = None) -> Benchmark:
     The paper's three come from the folder `data` if it is given. All else is fetched as the
     harness does it.
     """
-    logging.getLogger("lm_eval").setLevel(logging.ERROR)
     if name == "ifeval":
         _prepare_ifeval()
     spec: str | dict[str, Any] = name

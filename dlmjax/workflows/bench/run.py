@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib.util
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import jax
 
 from dlmjax.errors import DlmjaxError, unknown
-from dlmjax.models.devices import describe_hardware
+from dlmjax.models.devices import describe_hardware, refuse_two_cudnns
 from dlmjax.models.model import Model
 from dlmjax.terminal import notice
 from dlmjax.workflows.bench import choices, grid, measure, modes, subjects, training
@@ -40,9 +39,8 @@ def bench(
     A `shape` gets random weights and prompts, and fills the whole window. A `model` runs its
     default sampler over the whole grid, on the JSON Lines of `prompt_file`.
     """
-    # PyTorch shares the GPU, so JAX must take only what it uses.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with_torch = all(map(importlib.util.find_spec, ["torch", "peft"]))
+    refuse_two_cudnns(with_torch)
     if not with_torch:
         notice(
             "PyTorch or PEFT is not installed, so there is no baseline: install the `bench` extra."

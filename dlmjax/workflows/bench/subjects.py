@@ -96,7 +96,6 @@ def one_device() -> Mesh:
 
 def random_subject(name: str, config: Config, prompts: int, seed: int = 0) -> Subject:
     devices.refuse_idle_gpu(config)
-    devices.prepare_runtime()
     dtype, mesh = devices.choose_dtype(config), one_device()
     config = config.replace(attention=devices.choose_attention(config, dtype, mesh.devices.item()))
     random = np.random.default_rng(seed)
