@@ -6,7 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from dlmjax.data.bbq_splits import bbq_categories
 from dlmjax.data.tables import refuse, refuse_repeats, require, texts, whole_numbers
+from dlmjax.wording import group_stories, story_sketch
 
 KEY = ["category", "example_id"]
 OPTIONS = ["ans0", "ans1", "ans2"]
@@ -159,12 +161,25 @@ def _openings(contexts: pd.Series) -> list[str]:
 
 
 def _scenarios(items: pd.DataFrame, template: pd.Series) -> list[str]:
-    """Templates with the same set of questions are one scenario, named after those questions."""
-    templates = list(zip(items["category"].tolist(), template.tolist(), strict=True))
-    questions: dict[tuple, set[str]] = {}
-    for key, question in zip(templates, items["question"].tolist(), strict=True):
-        questions.setdefault(key, set()).add(question)
-    name_of = {
-        key: f"{min(asked)} [{stable_hash(*sorted(asked))[:8]}]" for key, asked in questions.items()
-    }
-    return [name_of[key] for key in templates]
+    """Templates with the same set of questions and related stories are one scenario."""
+    templates = items.groupby(["category", template.to_numpy()], sort=False).ngroup()
+    questions: dict[int, set[str]] = {}
+    for number, question in zip(templates.tolist(), items["question"].tolist(), strict=True):
+        questions.setdefault(number, set()).add(question)
+    names = pd.Series(
+        [f"{min(asked)} [{stable_hash(*sorted(asked))[:8]}]" for asked in questions.values()]
+    )
+    # A template's story is its shortest context.
+    sized = items.assign(template=templates, length=items["context"].str.len())
+    # Three of BBQ's scenarios join different stories, and its splits were drawn with them.
+    sized = sized[bbq_categories(items).isna()].sort_values(["length", "context", *OPTIONS])
+    stories = sized.drop_duplicates("template").set_index("template")
+    stories["name"] = names[stories.index]
+    stories = stories[stories["name"].duplicated(keep=False)]
+    sketches = list(map(story_sketch, stories["context"], stories[OPTIONS].to_numpy()))
+    stories["group"] = group_stories(stories["name"].tolist(), sketches)
+    apart = stories[stories.groupby("name")["group"].transform("nunique") > 1]
+    first_contexts = apart.groupby("group")["context"].transform("first")
+    pairs = zip(apart["name"], first_contexts, strict=True)
+    names[apart.index] = [f"{name[:-1]}-{stable_hash(context)[:8]}]" for name, context in pairs]
+    return names[templates].tolist()

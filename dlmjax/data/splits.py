@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 
 from dlmjax.data.bbq import CATEGORY_SIZES
+from dlmjax.data.bbq_splits import bbq_categories, in_split
 from dlmjax.data.items import stable_hash
 from dlmjax.errors import DlmjaxError, unknown
 
 SPLITS = ("test", "train", "all")
-SPLIT_QUARTETS = 2500
 HELD_OUT_SHARE = 1 / 5
 
 _QUARTET = ["category", "quartet"]
@@ -19,17 +19,14 @@ def select(
 ) -> pd.DataFrame:
     """The first `count` items of a split, rounded up to whole quartets; by default all of it.
 
-    Whole BBQ categories are split as in the paper, and other items by their `split` column. Without
-    one they belong to both splits. `hold_out` keeps a fifth of the scenarios out of training.
+    A `split` column decides. Without one, BBQ's items are on the same side in any copy of it, and
+    other items belong to both splits. `hold_out` keeps a fifth of the scenarios out of training.
     """
-    if split not in SPLITS:
-        raise unknown("split", split, SPLITS)
-    items = _shuffled(items)
-    test, train = _sides(items, hold_out and split == "train")
-    parts = {"test": [test], "train": [train], "all": [test, ~test]}[split]
-    chosen = pd.concat([_interleaved(items[part]) for part in parts], ignore_index=True)
+    chosen = _whole_split(items, split, hold_out)
     if chosen.empty:
-        raise DlmjaxError(f"the data has no items in the {split} split")
+        raise DlmjaxError(
+            f"the data has no items in the {split} split; split 'all' has {len(items):,}"
+        )
     if count is None:
         return chosen
     if count < 1:
@@ -41,6 +38,10 @@ def select(
         )
     quartet = chosen.groupby(_QUARTET, sort=False).ngroup()
     return chosen[quartet <= quartet.iloc[count - 1]]
+
+
+def has_test_items(items: pd.DataFrame) -> bool:
+    return not _whole_split(items, "test", False).empty
 
 
 def held_out_scenarios(items: pd.DataFrame) -> set[str]:
@@ -55,40 +56,60 @@ def held_out_scenarios(items: pd.DataFrame) -> set[str]:
     return set(ranked["scenario"][category.cumcount() < quota])
 
 
-def _sides(items: pd.DataFrame, hold_out: bool) -> tuple[pd.Series, pd.Series]:
-    """Which items are test items, and which are training items."""
-    everything = pd.Series(True, items.index)
-    # Finished prompts mark a file that was prepared as one split.
-    hold_out = hold_out and items["prompt"].isna().any()
-    trainable = ~items["scenario"].isin(held_out_scenarios(items) if hold_out else ())
-    if items["split"].notna().all():
-        return items["split"] == "test", (items["split"] == "train") & trainable
-    if not items["category"].value_counts().to_dict().items() <= CATEGORY_SIZES.items():
-        return everything, trainable
-    test = _fill_quotas(items, everything)
-    tested = items["context"].isin(items["context"][test])
-    shares_context = tested.groupby([items[name] for name in _QUARTET]).transform("any")
-    return test, _fill_quotas(items, trainable & ~shares_context)
-
-
-def _fill_quotas(items: pd.DataFrame, eligible: pd.Series) -> pd.Series:
-    """Each category's share of a split, by largest remainder over the whole of BBQ."""
-    exact = pd.Series(CATEGORY_SIZES) * SPLIT_QUARTETS / sum(CATEGORY_SIZES.values())
-    quota = exact // 1
-    quota[(exact - quota).nlargest(SPLIT_QUARTETS - int(quota.sum())).index] += 1
-    pool = items[eligible]
-    taken = _quartet_ranks(pool) < pool["category"].map(quota)
-    return taken.reindex(items.index, fill_value=False)
-
-
-def _shuffled(items: pd.DataFrame) -> pd.DataFrame:
+def shuffled(items: pd.DataFrame) -> pd.DataFrame:
     """Quartets in the order of their hashes, which depends on neither the file nor a library."""
     keys = list(zip(items["category"].tolist(), items["quartet"].tolist(), strict=True))
     rank_of = {
         key: rank for rank, key in enumerate(sorted(set(keys), key=lambda k: stable_hash(*k)))
     }
     order = np.lexsort((items["example_id"], [rank_of[key] for key in keys]))
-    return items.iloc[order].reset_index(drop=True)
+    return items.iloc[order]
+
+
+def _whole_split(items: pd.DataFrame, split: str, hold_out: bool) -> pd.DataFrame:
+    if split not in SPLITS:
+        raise unknown("split", split, SPLITS)
+    items = items.reset_index(drop=True)
+    bbq_names = _split_as_bbq(items)
+    # A copy may number its quartets and spell its categories otherwise.
+    items["quartet"] = items["quartet"].where(bbq_names.isna(), items["example_id"] // 4)
+    test, train = _sides(items, bbq_names.dropna(), hold_out and split == "train")
+    order = shuffled(items.assign(category=bbq_names.fillna(items["category"]))).index
+    items, test, train = items.loc[order], test[order], train[order]
+    parts = {"test": [test], "train": [train], "all": [test, ~test]}[split]
+    return pd.concat([_interleaved(items[part]) for part in parts], ignore_index=True)
+
+
+def _split_as_bbq(items: pd.DataFrame) -> pd.Series:
+    """BBQ's category for each item that follows BBQ's splits, and a missing value for the rest."""
+    names = bbq_categories(items)
+    whole_size = sum(CATEGORY_SIZES[name] for name in names.dropna().unique())
+    # The paper's split files have finished prompts and a sixth of the items, and are used whole.
+    is_split_file = items["prompt"].notna().all() and len(items) < whole_size / 2
+    return pd.Series(None, items.index, object) if is_split_file or _has_splits(items) else names
+
+
+def _has_splits(items: pd.DataFrame) -> bool:
+    return bool(items["split"].notna().all())
+
+
+def _sides(
+    items: pd.DataFrame, bbq_names: pd.Series, hold_out: bool
+) -> tuple[pd.Series, pd.Series]:
+    """Which items are test items, and which are training items."""
+    # Finished prompts mark a file that was prepared as one split.
+    hold_out = hold_out and items["prompt"].isna().any()
+    own = items.drop(bbq_names.index)
+    trainable = ~own["scenario"].isin(held_out_scenarios(own) if hold_out else ())
+    if _has_splits(items):
+        return items["split"] == "test", (items["split"] == "train") & trainable
+    bbq = items.loc[bbq_names.index]
+    test = in_split(bbq_names, bbq["quartet"], "test")
+    train = in_split(bbq_names, bbq["quartet"], "train" if hold_out else "train_without_hold_out")
+    # In a renumbered copy, a key may stand for another of BBQ's items.
+    train &= ~bbq["context"].isin(bbq["context"][test])
+    test = test.reindex(items.index, fill_value=True)
+    return test, pd.concat([train, trainable]).sort_index()
 
 
 def _interleaved(items: pd.DataFrame) -> pd.DataFrame:

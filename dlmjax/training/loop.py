@@ -14,6 +14,7 @@ import xxhash
 
 import dlmjax
 from dlmjax.data.sources import Data
+from dlmjax.data.splits import has_test_items
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import atomic_write
 from dlmjax.models import devices, distributed
@@ -205,7 +206,7 @@ def _probe(model: Model, recipe: Recipe, data: TrainingData) -> skew.Probe | Non
     items = data.all_items
     if items is None or not recipe.skew_items or not recipe.window:
         return None
-    split = "train" if (items["split"] == "train").all() else "test"
+    split = "test" if has_test_items(items) else "train"
     chosen = skew.first_items(items, split, recipe.skew_items)
     return skew.Probe(model, chosen, data.lexicon, recipe.prompt, recipe.window)
 
