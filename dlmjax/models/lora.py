@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from dlmjax.errors import unknown
 from dlmjax.models.config import Config
-from dlmjax.models.linear import PROJECTED, Linear, project, thin_project
+from dlmjax.models.linear import Linear, Lora, project
 from dlmjax.models.transformer import PROJECTIONS, Transformer
 from dlmjax.models.weights import Shape, parameter_shapes
 
@@ -26,18 +25,6 @@ Tensors = Mapping[str, Any]
 
 # Beside narrow matrices an adapter costs a tenth of the time, and a copy of them at most 1 GiB.
 _MOST_WEIGHTS_MERGED = 2**28
-
-
-class Lora(nnx.Module):
-    def __init__(
-        self, a: Float[Array, "rank inputs"], b: Float[Array, "outputs rank"], scale: Array
-    ) -> None:
-        self.a, self.b, self.scale = nnx.LoRAParam(a), nnx.LoRAParam(b), nnx.Variable(scale)
-
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        narrow = thin_project(x, self.a[...].astype(x.dtype)) * self.scale[...]
-        narrow = checkpoint_name(narrow.astype(x.dtype), PROJECTED)
-        return thin_project(narrow, self.b[...].astype(x.dtype))
 
 
 def lora_shapes(config: Config, rank: int, projections: Iterable[str]) -> dict[str, Shape]:

@@ -46,8 +46,25 @@ def weight_sharding(mesh: Mesh, parameter: str, shape: tuple[int, ...]) -> Named
     )
 
 
-def split_by_row(arrays: Any) -> Any:
-    """Inside `jit`, keep arrays split by row over the current mesh, so weights move to them."""
+def constrain(arrays: Any, *axes: Any) -> Any:
+    """Inside `jit`, split the leading dimensions of arrays over these axes of the current mesh."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return arrays
-    return jax.lax.with_sharding_constraint(arrays, PartitionSpec(ROWS))
+    return jax.lax.with_sharding_constraint(arrays, PartitionSpec(*axes))
+
+
+def split_by_row(arrays: Any) -> Any:
+    """Inside `jit`, keep arrays split by row over the current mesh, so weights move to them."""
+    return constrain(arrays, ROWS)
+
+
+def split_as_weights(tree: Any) -> Any:
+    """Inside `jit`, split each array as the weight that its key names, and replicate the rest."""
+    mesh: Any = jax.sharding.get_abstract_mesh()
+
+    def split(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
+        name = getattr(path[-1], "key", None) if path else None
+        spec = weight_sharding(mesh, name, x.shape).spec if name else PartitionSpec()
+        return jax.lax.with_sharding_constraint(x, spec)
+
+    return jax.tree.map_with_path(split, tree)

@@ -16,14 +16,15 @@ from jaxtyping import Array, Float, Int
 from dlmjax.models.attention import Heads, Rotary, attend
 from dlmjax.models.config import Config
 from dlmjax.models.flat import Flat
-from dlmjax.models.linear import PROJECTED, Linear, project
-from dlmjax.models.mesh import split_by_row
+from dlmjax.models.linear import PROJECTED, Linear, project_each, wide_project
+from dlmjax.models.mesh import constrain, split_by_row
 
 Hidden = Float[Array, "rows tokens width"]
 Indices = Int[Array, "rows tokens"]
 PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")
 Remat = Literal["cheap", "all"] | None
 """What a backward pass computes again: all but the projections, or each whole layer."""
+REMAT_POLICIES = {"cheap": jax.checkpoint_policies.save_only_these_names(PROJECTED), "all": None}
 
 
 class KeyValues(NamedTuple):
@@ -84,18 +85,22 @@ class Layer(nnx.Module):
 
         with jax.named_scope("attention"):
             normed = self.attention_norm(x)
-            seen = KeyValues(rotary(heads(self.key(normed))), heads(self.value(normed)))
+            if keep is None:
+                query, key, value = project_each(normed, self.query, self.key, self.value)
+            else:
+                key, value = project_each(normed, self.key, self.value)
+                x, normed, rotary = jax.tree.map(lambda y: take(y, keep), (x, normed, rotary))
+                query = self.query(normed)
+            seen = KeyValues(span.rotary(heads(key)), heads(value))
             if cache is not None:
                 seen = jax.tree.map(lambda old, new: _put(old, span.positions, new), cache, seen)
-            if keep is not None:
-                x, normed, rotary = jax.tree.map(lambda y: take(y, keep), (x, normed, rotary))
             # A cached causal pass is one token, and its length already hides what follows.
             causal = config.family.causal and cache is None
-            mixed = attend(rotary(heads(self.query(normed))), *seen, span.lengths, config, causal)
-            x += self.output(mixed.reshape(*x.shape[:2], -1))
+            mixed = attend(rotary(heads(query)), *seen, span.lengths, config, causal)
+            x = self.output(mixed.reshape(*x.shape[:2], -1), residual=x)
         with jax.named_scope("mlp"):
-            normed = self.mlp_norm(x)
-            x += self.down(jax.nn.silu(self.gate(normed)) * self.up(normed))
+            gate, up = project_each(self.mlp_norm(x), self.gate, self.up)
+            x = self.down(jax.nn.silu(gate) * up, residual=x)
         return x, seen
 
 
@@ -107,7 +112,14 @@ class Vocabulary(nnx.Module):
 
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
         weight = self.weight[...]
-        return project(hidden.astype(weight.dtype), weight, jnp.float32)
+        return wide_project(hidden.astype(weight.dtype), weight)
+
+    def split_over(self, *axes: str) -> "Vocabulary":
+        """Inside `jit`, the same vectors with the tokens split over `axes`, or else gathered.
+
+        Call it before a loop: a GPU would otherwise gather the weight on every trip.
+        """
+        return constrain(self, axes or None, "tensor")
 
 
 class Transformer(nnx.Module):
@@ -126,8 +138,21 @@ class Transformer(nnx.Module):
         self, tokens: Indices, lengths: Int[Array, " rows"], targets: Indices, remat: Remat = None
     ) -> Hidden:
         """The states that predict the positions in `targets`; `unembedding` makes them logits."""
-        keep = jnp.maximum(targets - self.config.family.shift, 0)
-        return self.run(tokens, lengths, keep, remat=remat)[0]
+        return self.run(tokens, lengths, self.predictors(targets), remat=remat)[0]
+
+    def predictors(self, targets: Indices) -> Indices:
+        """The positions whose states predict the tokens at `targets`."""
+        return jnp.maximum(targets - self.config.family.shift, 0)
+
+    def embed(
+        self, tokens: Indices, lengths: Int[Array, " rows"], positions: Indices | None = None
+    ) -> tuple[Hidden, Span]:
+        """The first layer's input."""
+        return _embed(self.embedding, tokens, lengths, positions, self.config)
+
+    def finish(self, x: Hidden, keep: Indices | None) -> Hidden:
+        """The final states, from the last layer's output."""
+        return _finish(self.final_norm, x, keep)
 
     def run(
         self,
@@ -144,17 +169,15 @@ class Transformer(nnx.Module):
 
         Given such a `cache`, which is used up, `tokens` are only those at `positions`.
         """
-        x, span = _embed(self.embedding, tokens, lengths, positions, self.config)
+        x, span = self.embed(tokens, lengths, positions)
         run_layer = _RUN_LAYER_FOR_GRADIENT[remat] if remat else _run_layer
-        # Causal attention needs its queries in place, so those are narrowed after the last layer.
-        early, late = (None, keep) if self.config.family.causal else (keep, None)
+        *in_layers, at_end = narrowing(self.config, keep)
         stored = []
-        for index, layer in enumerate(self.layers):
-            narrow = early if index == self.config.depth - 1 else None
+        for index, (layer, narrow) in enumerate(zip(self.layers, in_layers, strict=True)):
             cached = cache[index] if cache else None
             x, seen = run_layer(Flat.of(layer), x, span, narrow, cached, store)
             stored += seen
-        return _finish(self.final_norm, x, late), stored
+        return self.finish(x, at_end), stored
 
     def flattened(self) -> "Transformer":
         """A copy for many passes: its layers cost less to call, and can no longer be edited."""
@@ -171,6 +194,13 @@ class Transformer(nnx.Module):
             for name in PROJECTIONS:
                 getattr(layer, name).to_fp8()
         return quantized
+
+
+def narrowing(config: Config, keep: Indices) -> list[Indices | None]:
+    """The `keep` to give each layer, and then `finish`: one of them drops the other tokens."""
+    # Causal attention needs its queries in place, so those are narrowed after the last layer.
+    last_two = [None, keep] if config.family.causal else [keep, None]
+    return [None] * (config.depth - 1) + last_two
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -203,10 +233,7 @@ def _run_layer(
 # The `jit` is outermost, so that a gradient also runs as one shared program per layer.
 _RUN_LAYER_FOR_GRADIENT = {
     remat: jax.jit(jax.checkpoint(_run_layer, static_argnums=5, policy=kept), static_argnums=5)
-    for remat, kept in [
-        ("cheap", jax.checkpoint_policies.save_only_these_names(PROJECTED)),
-        ("all", None),
-    ]
+    for remat, kept in REMAT_POLICIES.items()
 }
 
 
