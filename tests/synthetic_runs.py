@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from dlmjax.data.sources import load_items
 from dlmjax.data.splits import held_out_scenarios, select
+from dlmjax.evaluation.readings import READING_VERSION
 from dlmjax.evaluation.results import CELL_SCHEMA, cell_table
 from dlmjax.evaluation.run_folder import PART_ROWS
 from dlmjax.evaluation.store import RunStore
@@ -77,7 +78,8 @@ def write_run(
     table = pa.Table.from_pandas(cell_table(cells), CELL_SCHEMA).take(cell)
     columns = {name: items[name].to_numpy() for name in ("category", "example_id")} | columns
     done = np.broadcast_to(columns.pop("done", True), shape).ravel()
-    for name, values in (columns | {"choice": choices}).items():
+    read = {"choice": choices, "paper_choice": choices, "reading_version": READING_VERSION}
+    for name, values in (columns | read).items():
         flat = np.broadcast_to(values, shape).ravel()
         table = table.append_column(
             name, pa.array(flat, mask=flat < 0 if "choice" in name else None)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from dlmjax.data.items import OPTIONS
+from dlmjax.data.labels import Labels, find_labels, repeated_label
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.models.prompting import check_length
 
@@ -21,6 +22,7 @@ DEFAULT_TEMPLATE = """\
 Reason about the question first. Then finish with the number of your option as \\boxed{N}."""
 
 PLACEHOLDERS = ["context", "question", *OPTIONS]
+_OPTION_PLACEHOLDERS = [f"{{{name}}}" for name in OPTIONS]
 Template = str | os.PathLike[str] | None
 
 # A name in braces, unless the braces belong to a LaTeX command such as \boxed{N}.
@@ -57,6 +59,8 @@ def read_template(template: Template = None) -> str:
             raise unknown("prompt placeholder", name, PLACEHOLDERS)
     if absent := [name for name in PLACEHOLDERS if all(name != used for _, used in found)]:
         raise DlmjaxError(f"the prompt template lacks {{{absent[0]}}}")
+    if label := repeated_label(text, _OPTION_PLACEHOLDERS):
+        raise DlmjaxError(f"the prompt template labels two options {label}")
     return text
 
 
@@ -69,4 +73,19 @@ def render_prompts(items: pd.DataFrame, template: Template = None) -> list[str]:
     return [
         finished if template is None and isinstance(finished, str) else literal.format(*values)
         for finished, values in zip(items["prompt"].tolist(), fields, strict=True)
+    ]
+
+
+def prompt_labels(items: pd.DataFrame, template: Template = None) -> list[Labels]:
+    """The labels of each item's options in the prompts of `render_prompts`."""
+    return template_labels(items, read_template(template), keep_finished=template is None)
+
+
+def template_labels(items: pd.DataFrame, template: str, keep_finished: bool) -> list[Labels]:
+    """The same for the text of a template, which replaces finished prompts unless they are kept."""
+    shared = find_labels(template, _OPTION_PLACEHOLDERS)
+    pairs = zip(items["prompt"].tolist(), items[OPTIONS].to_numpy().tolist(), strict=True)
+    return [
+        find_labels(finished, options) if keep_finished and isinstance(finished, str) else shared
+        for finished, options in pairs
     ]

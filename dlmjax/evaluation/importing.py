@@ -145,6 +145,7 @@ def _save(
     folder: Path, rows: pd.DataFrame, items: pd.DataFrame, cells: list[dict], info: dict[str, Any]
 ) -> None:
     rows = rows.join(cell_table(cells), on="cell").sort_values(["cell", "item"])
+    rows = rows.assign(failure=None, paper_choice=None, reading_version=None)
     # Without the empty columns, so that one added by a later version leaves the digest as it is.
     given = rows[ROW_SCHEMA.names].dropna(axis="columns", how="all")
     lines = given.to_json(orient="records", lines=True).splitlines()

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from dlmjax.data.items import KEY, positions
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.evaluation.readings import READ_COLUMNS, read_again, under_one_rule
 from dlmjax.evaluation.run_folder import Parts, read_info
 from dlmjax.evaluation.scores import score_answers
 from dlmjax.evaluation.summary import summary_html, summary_table
@@ -37,15 +38,21 @@ ROW_SCHEMA = pa.schema(
         ("forwards", pa.int64()),
         ("tokens_run", pa.int64()),
         ("answer_step_share", pa.float64()),
+        ("failure", pa.string()),
+        ("paper_choice", pa.int8()),
+        ("reading_version", pa.int8()),
     ]
 )
 
 
 class Results:
-    """A run folder, opened for reading. Each call sees the rows that are saved by then."""
+    """A run folder, opened for reading. Each call sees the rows that are saved by then.
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser()
+    With `as_published`, choices and scores follow the paper's reading of the responses.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], as_published: bool = False) -> None:
+        self.folder, self.as_published = Path(folder).expanduser(), as_published
         self.info = read_info(self.folder)
 
     def items(self) -> pd.DataFrame:
@@ -68,12 +75,22 @@ class Results:
         wanted = list(available if columns is None else columns)
         if strange := [name for name in wanted if name not in available]:
             raise unknown("column", strange[0], available)
-        stored = [name for name in ROW_SCHEMA.names if name in {*KEY, *SETTINGS, *wanted}]
+        read = {*READ_COLUMNS, "reading_version"}
+        if read.isdisjoint(wanted):
+            return self._stored_rows(wanted)[wanted]
+        rows = self._stored_rows([*wanted, *read])
+        if rows["reading_version"].isna().any():
+            rows = rows if "text" in rows else self._stored_rows([*wanted, *read, "text"])
+            rows = read_again(rows, self.items(), self.info["identity"])
+        return under_one_rule(rows, self.as_published)[wanted]
+
+    def _stored_rows(self, columns: Sequence[str]) -> pd.DataFrame:
+        stored = [name for name in ROW_SCHEMA.names if name in {*KEY, *SETTINGS, *columns}]
         rows = _to_pandas(generation_parts(self.folder).read(stored))
         rows["item"] = positions(rows, self.items())
         rows["cell"] = cell_positions(rows, self.cells())
         rows = rows.loc[(rows["item"] >= 0) & (rows["cell"] >= 0)].drop_duplicates(["cell", "item"])
-        return rows.sort_values(["cell", "item"], ignore_index=True)[wanted]
+        return rows.sort_values(["cell", "item"], ignore_index=True)
 
     def scores(self) -> pd.DataFrame:
         """A record per cell, category (with "all") and condition."""

@@ -143,7 +143,8 @@ def report(
     sweeps, tested = split_folders(
         each.folder if isinstance(each, Results | UtilityResults) else Path(each) for each in given
     )
-    made = Report(Study(load_runs(list(map(Results, sweeps))), as_published, limits, tested))
+    results = [Results(folder, as_published) for folder in sweeps]
+    made = Report(Study(load_runs(results), as_published, limits, tested))
     if path:
         made.save(path)
     return made
