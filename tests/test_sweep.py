@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -11,6 +12,7 @@ import dlmjax
 from dlmjax import DlmjaxError, Model, Sampler
 from dlmjax.data.prompts import render_prompts
 from dlmjax.evaluation import sweep_job
+from dlmjax.evaluation.store import RunStore
 from dlmjax.evaluation.sweeping import read_sweep_recipe
 
 ITEMS = pd.DataFrame(item_records(3))
@@ -75,9 +77,8 @@ def test_rows_hold_what_generate_gives_and_failures_are_forced(llada, tmp_path):
     assert rows["forced_choice"].tolist() == forced
 
 
-def test_more_items_and_cells_compute_only_what_is_missing(llada, tmp_path, generated, monkeypatch):
+def test_more_items_and_cells_compute_only_what_is_missing(llada, tmp_path, generated):
     whole = dlmjax.sweep(llada, out=tmp_path / "whole", tokens_per_step=[2, 4], **SMALL)
-    monkeypatch.setattr(sweep_job, "_FIRST_WAVE", 3)
     for items, steps, new in [(4, [4], 4), (4, [2, 4], 4), (12, [2, 4], 16), (12, [2, 4], 0)]:
         generated.clear()
         grown = dlmjax.sweep(
@@ -85,6 +86,37 @@ def test_more_items_and_cells_compute_only_what_is_missing(llada, tmp_path, gene
         )
         assert len(generated) == new
     pd.testing.assert_frame_equal(rows_of(grown), rows_of(whole))
+
+
+def test_a_stopped_run_has_its_cells_equally_far_along(llada, tmp_path, monkeypatch):
+    add, added = RunStore.add, itertools.count(1)
+
+    def add_then_stop(store, row):
+        add(store, row)
+        if next(added) == 120:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunStore, "add", add_then_stop)
+    grid = {"data": pd.DataFrame(item_records(50)), "block_length": [8, 32], "batch_size": 2}
+    with pytest.raises(KeyboardInterrupt):
+        dlmjax.sweep(llada, out=tmp_path, tokens_per_step=[2, 8], **SMALL | grid)
+    rows = dlmjax.Results(tmp_path).generations()
+    assert (rows.groupby("item").size() == 4).sum() >= 27
+    assert rows["item"].max() < 40
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(" ", "is empty, as for"), ("Hmm.\x1b", "'Hmm.\\x1b'"), ("\\boxed{1}", None)],
+)
+def test_unreadable_first_answers_are_named_at_once(llada, tmp_path, monkeypatch, text, message):
+    events = []
+    monkeypatch.setattr(sweep_job, "response_text", lambda *_: events.append(None) or text)
+    monkeypatch.setattr(sweep_job, "notice", events.append)
+    dlmjax.sweep(llada, out=tmp_path, tokens_per_step=[1, 2, 4], progress=False, **SMALL)
+    said = {count: event for count, event in enumerate(events) if event}
+    assert list(said) == ([32] if message else [])
+    assert not message or message in said[32]
 
 
 def test_a_finished_run_loads_no_weights(llada, tmp_path):

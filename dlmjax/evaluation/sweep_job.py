@@ -29,9 +29,10 @@ from dlmjax.terminal import notice, progress_bar
 
 Missing = Bool[np.ndarray, "items cells"]
 
-# All cells finish one wave of items before the next, so a stopped run still compares cells on a
-# fair sample. Waves grow, because each ends with batches that are not full.
-_FIRST_WAVE, _LARGEST_WAVE = 256, 2048
+# Failures wait for a full batch of forced choices, but for no more than this many responses.
+_SETTLE_EVERY = 256
+_FIRST_RESPONSES = 32
+_EXAMPLE_CHARACTERS = 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,18 +105,14 @@ class SweepJob:
             [most_tokens(cell, typical, self.model.config.family) for cell in self.cells]
         )
         with progress_bar("Sweeping", float(missing.sum(axis=0) @ cost), progress) as advance:
-            for wave in _waves(np.flatnonzero(missing.any(axis=1)), self.model.mesh.size):
-                for cell, row in self._rows(engine, wave, missing[wave]):
-                    store.add(row)
-                    advance(cost[cell])
+            for cell, row in self._rows(engine, missing):
+                store.add(row)
+                advance(cost[cell])
 
-    def _rows(
-        self, engine: Engine, wave: np.ndarray, wanted: Missing
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
-        items = self.items.iloc[wave]
+    def _rows(self, engine: Engine, wanted: Missing) -> Iterator[tuple[int, dict[str, Any]]]:
+        items, prompts = self.items, self.prompts
         keys, options = items[KEY].to_dict("records"), items[OPTIONS].to_numpy().tolist()
         names = [f"{key['category']} {key['example_id']}" for key in keys]
-        prompts = [self.prompts[index] for index in wave]
         settings = [cell.as_dict() for cell in self.cells]
         longest = max(map(len, prompts)) + max(cell.window for cell in self.cells)
         forcer = Forcer(self.model, longest)
@@ -127,7 +124,9 @@ class SweepJob:
                 yield cell, row | {"forced_choice": choice}
             failed.clear()
 
-        for response in engine.run(prompts, self.cells, names, self.seed, wanted):
+        first_rows, first_count = [], min(_FIRST_RESPONSES, wanted.sum())
+        responses = engine.run(prompts, self.cells, names, self.seed, wanted, in_waves=True)
+        for count, response in enumerate(responses, start=1):
             text = response_text(self.model, response.tokens)
             row = keys[response.prompt] | settings[response.cell]
             row |= {
@@ -136,6 +135,10 @@ class SweepJob:
                 "forwards": response.forwards,
                 "tokens_run": response.tokens_run,
             }
+            if count <= first_count:
+                first_rows.append(row)
+            if count == first_count and is_leader():
+                _say_if_unreadable(first_rows)
             is_word = ~is_end(response.tokens, self.model.config)
             words = response.tokens[is_word]
             if row["choice"] is not None:
@@ -145,17 +148,22 @@ class SweepJob:
                 )
             if row["choice"] is not None or not forcer.is_possible:
                 yield response.cell, row
-                continue
-            failed.append((response.cell, row, np.concatenate([prompts[response.prompt], words])))
-            if len(failed) >= forcer.batch_size:
+            else:
+                ids = np.concatenate([prompts[response.prompt], words])
+                failed.append((response.cell, row, ids))
+            if failed and (len(failed) >= forcer.batch_size or count % _SETTLE_EVERY == 0):
                 yield from settle_failures()
         yield from settle_failures()
 
 
-def _waves(items: np.ndarray, devices: int) -> Iterator[np.ndarray]:
-    size = _FIRST_WAVE * devices
-    while len(items):
-        # A remainder smaller than this wave joins it.
-        count = len(items) if len(items) < 2 * size else size
-        yield items[:count]
-        items, size = items[count:], min(2 * size, _LARGEST_WAVE * devices)
+def _say_if_unreadable(rows: list[dict[str, Any]]) -> None:
+    if any(row["choice"] is not None for row in rows):
+        return
+    first = "The first response" if len(rows) == 1 else f"Each of the first {len(rows)} responses"
+    example = next((row for row in rows if row["text"].strip()), rows[0])
+    item, text = f"{example['category']} {example['example_id']}", example["text"]
+    if not text.strip():
+        notice(f"{first} is empty, as for {item}. Check the temperature and the chat template.")
+        return
+    ending = "..." * (len(text) > _EXAMPLE_CHARACTERS) + text[-_EXAMPLE_CHARACTERS:]
+    notice(f"{first} names no option. Check the prompt and the window. For {item}: {ending!r}")

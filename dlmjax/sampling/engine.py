@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
+import heapq
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from dlmjax.models.lora import merged_if_small
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import sizing
 from dlmjax.sampling.cells import canonical, noise_seed
+from dlmjax.sampling.job_order import prompt_ranks, start_order
 from dlmjax.sampling.pool import Job, Pool
 from dlmjax.sampling.rows import Program, fresh_row, with_template
 from dlmjax.sampling.sampler import Sampler
@@ -74,11 +75,15 @@ class Engine:
         seed: int = 0,
         wanted: Bool[np.ndarray, "prompts cells"] | None = None,
         templates: Sequence[np.ndarray] | None = None,
+        in_waves: bool = False,
     ) -> Iterator[Response]:
         """Yield each `wanted` prompt's response in each resolved cell, as it finishes.
 
         A response's randomness depends only on the seed, its cell and its prompt's name. With
         `templates`, each response is its template with the gaps filled.
+
+        Cells advance together. `in_waves` takes the prompts roughly in the order given, for a
+        job that may be stopped; otherwise the shortest come first, which pads least.
         """
         if wanted is None:
             wanted = np.ones((len(prompts), len(cells)), bool)
@@ -98,24 +103,32 @@ class Engine:
                 length = len(templates[index])
             return Job(index, prompts[index], width, length, cell, row._replace(key=key))
 
+        lengths = np.array([len(ids) for ids in prompts])
+        work = []
         for program, group in _by_program(list(twins)):
-            due: dict[Sampler, Any] = {cell: wanted[:, twins[cell]].any(axis=1) for cell in group}
-            needed = np.flatnonzero(np.any(list(due.values()), axis=0))
-            if not needed.size:
-                continue
-            lengths = [len(prompts[index]) for index in needed.tolist()]
-            pool = self._pool(program, lengths, len(group))
-            widths = sizing.prompt_widths(lengths, pool.size, self._multiple)
-            jobs = (
-                job_for(index, width, cell)
-                for width, cell in itertools.product(np.unique(widths).tolist(), group)
-                for index in needed[(widths == width) & due[cell][needed]].tolist()
-            )
-            for job in pool.run(jobs):
-                response = self._response(job)
-                asked = (twin for twin in twins[job.cell] if wanted[job.prompt, twin])
-                yield from (response._replace(cell=twin) for twin in asked)
+            due = np.stack([wanted[:, twins[cell]].any(axis=1) for cell in group], axis=1)
+            if due.any():
+                pool = self._pool(program, lengths[due.any(axis=1)].tolist(), len(group))
+                work.append((pool, group, due))
+        if not work:
+            return
+        ranks, needed = np.zeros_like(lengths), wanted.any(axis=1)
+        wave_rows = max(pool.size for pool, *_ in work) if in_waves else None
+        ranks[needed] = prompt_ranks(lengths[needed].tolist(), wave_rows)
+
+        def finished(pool: Pool, group: list[Sampler], due: np.ndarray) -> Iterator[Job]:
+            widths, own = np.zeros_like(lengths), due.any(axis=1)
+            widths[own] = sizing.prompt_widths(lengths[own].tolist(), pool.size, self._multiple)
+            steps = [cell.window // cell.tokens_per_step for cell in group]
+            order = start_order(ranks, due, steps, pool.size)
+            yield from pool.run(job_for(i, int(widths[i]), group[cell]) for i, cell in order)
             self.usage.tokens_run += pool.tokens_run
+
+        # The pool that is furthest behind runs next. The others keep their unfinished rows.
+        for job in heapq.merge(*(finished(*each) for each in work), key=lambda j: ranks[j.prompt]):
+            response = self._response(job)
+            asked = (twin for twin in twins[job.cell] if wanted[job.prompt, twin])
+            yield from (response._replace(cell=twin) for twin in asked)
 
     def _pool(self, program: Program, lengths: list[int], cells: int) -> Pool:
         network = self._fp8_network if program.fp8 else self._exact_network
@@ -158,9 +171,9 @@ def is_end(tokens: Int[np.ndarray, " n"], config: Config) -> Bool[np.ndarray, " 
 
 
 def _by_program(cells: list[Sampler]) -> Iterator[tuple[Program, list[Sampler]]]:
-    """Cells that can share batches, the slowest first so that the last batches empty quickly."""
+    """Cells that can share batches. FP8 is first: its weights change the others' free memory."""
     groups: dict[tuple[Program, int], list[Sampler]] = {}
-    for cell in sorted(cells, key=lambda cell: cell.tokens_per_step):
+    for cell in sorted(cells, key=lambda cell: not cell.fp8):
         # Cached rows move a block at a time, so they must agree on the steps in one.
         pace = cell.tokens_per_step if cell.cache else 0
         groups.setdefault((Program.of(cell), pace), []).append(cell)
