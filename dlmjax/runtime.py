@@ -18,12 +18,16 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 def configure() -> None:
     """Give this process the command line's settings. Call it before JAX computes anything.
 
-    It turns on JAX's compilation cache, gives JAX 90% of a GPU instead of 75%, lets `malloc` keep
-    freed memory, and silences lm-eval's warnings. A JAX setting that you have made is kept.
+    It turns on JAX's compilation cache, gives JAX 90% of a GPU instead of 75%, leaves matrix
+    products to cuBLAS, lets `malloc` keep freed memory, and silences lm-eval's warnings.
+    A setting of JAX or XLA that you have made is kept.
     """
     # JAX refuses to start if both names are set.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
+    # cuBLAS adds an adapter's term inside the product, and XLA's Triton kernels cannot.
+    if "xla_gpu_enable_triton_gemm" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_triton_gemm=false".strip()
     _cache_compilations()
     if platform.libc_ver()[0] == "glibc":
         # Otherwise each call's scratch memory goes back to the kernel, and is faulted in again.

@@ -53,7 +53,7 @@ def stages(model, items, utility):
     def train(**settings):
         recipe = Recipe(items=200, skew_items=0, lexicon="none", **settings)
         recipe, data = prepare_training(model, recipe, items)
-        work = planning.training_work(model, recipe, data.examples)
+        work = planning.training_work(recipe, data.examples)
         return work, lambda out: dlmjax.train(model, recipe, items, out, progress=False)
 
     return {

@@ -154,7 +154,8 @@ def test_a_plan_counts_the_forwards_that_a_sweep_runs(small, tmp_path):
     rows = job.run(tmp_path, progress=False).generations()
     canvases = rows["tokens_run"] // rows["forwards"]
     ran = (rows["forwards"] * forward_flops(model.config, canvases, 8)).sum()
-    assert planning.sweep_work(job).flops == pytest.approx(ran, rel=0.01)
+    plan = planning.make_plan([("job", model, [planning.sweep_work(job)])], tflops=1)
+    assert plan.table["flops"].item() == pytest.approx(ran, rel=0.01)
 
 
 @pytest.mark.parametrize("command", ["sweep", "study"])

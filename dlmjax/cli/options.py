@@ -28,7 +28,9 @@ Plan = Annotated[
 ]
 Tflops = Annotated[
     float | None,
-    typer.Option(help="Plan for devices of this matmul rate.", show_default="measured"),
+    typer.Option(
+        help="Plan for GPUs of this matmul rate in all.", show_default="these GPUs, or an H200"
+    ),
 ]
 Coordinator = Annotated[
     str | None, typer.Option(help="Process 0's host:port.", rich_help_panel=_MANY_HOSTS)

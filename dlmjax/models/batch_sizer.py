@@ -106,9 +106,20 @@ class BatchSizer:
             self.halve(error)
 
 
+def working_itemsize(config: Config, dtype: np.dtype) -> int:
+    """Devices without cuDNN's attention, CPUs above all, multiply bfloat16 as float32."""
+    return dtype.itemsize if config.attention == "cudnn" else 4
+
+
+def weight_copy_bytes(config: Config, dtype: np.dtype) -> int:
+    """The float32 copy of the head, or of a layer, that such a device makes."""
+    largest = max(config.vocab_size * config.width, config.layer_weights)
+    return 4 * largest if working_itemsize(config, dtype) > dtype.itemsize else 0
+
+
 def forward_bytes(config: Config, dtype: np.dtype, width: int) -> int:
     """An upper estimate for one row of `width` tokens in a forward pass, without its logits."""
-    per_token = (3 * config.mlp_width + 10 * config.width) * 4
+    per_token = (3 * config.mlp_width + 10 * config.width) * working_itemsize(config, dtype)
     if config.attention == "xla":
         per_token += 3 * config.heads * width * 4
     return width * per_token
@@ -116,4 +127,5 @@ def forward_bytes(config: Config, dtype: np.dtype, width: int) -> int:
 
 def head_bytes(config: Config, dtype: np.dtype) -> int:
     """An upper estimate for forming logits `MOST_LOGITS` at a time."""
-    return 3 * 4 * min(MOST_LOGITS, config.vocab_size * config.max_length)
+    logits = min(MOST_LOGITS, config.vocab_size * config.max_length)
+    return 3 * 4 * logits + weight_copy_bytes(config, dtype)

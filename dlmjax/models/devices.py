@@ -17,12 +17,13 @@ from dlmjax.models.config import Config
 from dlmjax.models.mesh import make_mesh
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
+MOST_WEIGHTS_FOR_CPU = 1e9
+"""A larger model is taken to be meant for a GPU."""
 
 # A CPU's memory is shared with everything else on the machine.
 _FLOAT32_SHARE = 0.75
 # A tenth more than the weights holds a few rows. Sharding would gather every layer at every step.
 _WEIGHTS_AND_ROWS = 1.1
-_TOO_LARGE_FOR_CPU = 1e9
 
 
 def total_memory(device: Any) -> int:
@@ -58,10 +59,10 @@ def choose_dtype(config: Config, requested: Any = None) -> np.dtype:
     return np.dtype(DTYPES[name])
 
 
-def choose_attention(config: Config, dtype: np.dtype, device: Any) -> Literal["xla", "cudnn"]:
+def choose_attention(config: Config, dtype: np.dtype, capability: float) -> Literal["xla", "cudnn"]:
     """cuDNN's fused attention needs bfloat16, Ampere or later, and heads of a size it supports."""
     supported = dtype == jnp.bfloat16 and config.head_size % 8 == 0 and config.head_size <= 128
-    return "cudnn" if supported and compute_capability(device) >= 8 else "xla"
+    return "cudnn" if supported and capability >= 8 else "xla"
 
 
 def compute_capability(device: Any) -> float:
@@ -101,7 +102,7 @@ def has_nvidia_gpu() -> bool:
 def refuse_idle_gpu(config: Config) -> None:
     """A large model on the CPU beside an unused GPU is nearly always a missing install."""
     unasked = jax.default_backend() == "cpu" and "cpu" not in os.environ.get("JAX_PLATFORMS", "")
-    if config.weights > _TOO_LARGE_FOR_CPU and unasked and has_nvidia_gpu():
+    if config.weights > MOST_WEIGHTS_FOR_CPU and unasked and has_nvidia_gpu():
         raise DlmjaxError(
             "this machine has an NVIDIA GPU, but JAX sees only the CPU: run "
             "`pip install 'jax[cuda13]<0.12'` (cuda12 if nvidia-smi shows a driver below 580), "

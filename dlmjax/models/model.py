@@ -56,14 +56,16 @@ class Model:
             devices.refuse_idle_gpu(config)
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self.dtype = devices.choose_dtype(config, dtype)
+        self.dtype_was_given = dtype is not None
         self.mesh = mesh or devices.choose_mesh(config, self.dtype, must_fit=not for_planning)
         named_ends = {self.tokenizer.token_id(token) for token in config.family.end_tokens}
         end_ids = self.checkpoint.declared_end_ids() | {
             id_ for id_ in named_ends if id_ is not None
         }
+        capability = devices.compute_capability(jax.local_devices()[0])
         self.config = config.replace(
             end_ids=tuple(sorted(end_ids)),
-            attention=devices.choose_attention(config, self.dtype, jax.local_devices()[0]),
+            attention=devices.choose_attention(config, self.dtype, capability),
         )
         self.sampler_defaults = {**config.family.sampler, **self.preset.get("sampler", {})}
         self.adapter = self._checked(adapter)

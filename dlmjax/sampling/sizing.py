@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from jaxtyping import Int
 
 from dlmjax.models.batch_limits import FINEST_WIDTH, batch_limits
-from dlmjax.models.batch_sizer import BatchSizer, forward_bytes
+from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, weight_copy_bytes
 from dlmjax.models.config import Config
 from dlmjax.models.predict import coarse_size, coarse_size_below, round_up
 from dlmjax.sampling.rows import UNCOMMITTED, Program, Row
@@ -22,12 +22,21 @@ def is_cached(program: Program, config: Config) -> bool:
     return program.cache is not None or config.family.causal
 
 
+def cache_bytes(config: Config, dtype: np.dtype, canvas: int) -> int:
+    """The keys and values of one row, in all layers."""
+    return canvas * 2 * config.depth * config.kv_heads * config.head_size * dtype.itemsize
+
+
 def row_bytes(program: Program, config: Config, dtype: np.dtype, canvas: int) -> int:
     """An upper estimate of the memory that one row needs during a step."""
-    per_pass = forward_bytes(config, dtype, canvas)
-    if is_cached(program, config):
-        per_pass += canvas * 2 * config.depth * config.kv_heads * config.head_size * dtype.itemsize
-    return (1 + program.guided) * per_pass + 5 * program.block_length * config.vocab_size * 4
+    cache = cache_bytes(config, dtype, canvas) if is_cached(program, config) else 0
+    layers = forward_bytes(config, dtype, _longest_pass(program, config, canvas))
+    logits = 5 * program.block_length * config.vocab_size * 4
+    return (1 + program.guided) * (cache + layers) + logits
+
+
+def _longest_pass(program: Program, config: Config, canvas: int) -> int:
+    return canvas - program.window if config.family.causal else canvas
 
 
 def batch_rows(
@@ -48,10 +57,13 @@ def batch_rows(
     useful = coarse_size(min(useful // (1 + program.guided), limits.most_rows))
     longest = round_up(max(prompt_lengths), FINEST_WIDTH) + program.window
     # Some GPU kernels index with 32 bits, so no array may have 2**31 entries.
-    largest = max(2 * longest * config.mlp_width, program.block_length * config.vocab_size)
+    in_mlp = 2 * _longest_pass(program, config, longest) * config.mlp_width
+    largest = max(in_mlp, program.block_length * config.vocab_size)
     useful = min(useful, coarse_size_below((2**31 - 1) // largest))
     size, work = row_bytes(program, config, dtype, longest), len(prompt_lengths) * cells
-    return sizer.rows(useful, size, work=work, requested=requested)
+    return sizer.rows(
+        useful, size, weight_copy_bytes(config, dtype), work=work, requested=requested
+    )
 
 
 def prompt_widths(lengths: Sequence[int], rows: int, multiple: int = FINEST_WIDTH) -> np.ndarray:

@@ -49,7 +49,7 @@ class BaseModelJobs:
             # A seed changes only the order of the examples.
             if (recipe := self._recipes[job]) and job.arm not in self._training_work:
                 recipe, data = prepare_training(self.model, recipe, self.stages.train["data"])
-                work = planning.training_work(self.model, recipe, data.examples)
+                work = planning.training_work(recipe, data.examples)
                 self._training_work[job.arm] = work
 
     def plan(self, jobs: list[Job]) -> list[tuple[str, Model, list[planning.Work]]]:

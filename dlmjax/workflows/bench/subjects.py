@@ -97,7 +97,8 @@ def one_device() -> Mesh:
 def random_subject(name: str, config: Config, prompts: int, seed: int = 0) -> Subject:
     devices.refuse_idle_gpu(config)
     dtype, mesh = devices.choose_dtype(config), one_device()
-    config = config.replace(attention=devices.choose_attention(config, dtype, mesh.devices.item()))
+    capability = devices.compute_capability(mesh.devices.item())
+    config = config.replace(attention=devices.choose_attention(config, dtype, capability))
     random = np.random.default_rng(seed)
     lengths = random.permutation(np.linspace(*_PROMPT_LENGTHS, 2 * prompts + 1)[1::2].astype(int))
     ids = [random.integers(3, config.vocab_size // 2, length, np.int32) for length in lengths]
