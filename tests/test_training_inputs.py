@@ -183,8 +183,9 @@ def test_examples_and_their_order(tiny_model, tmp_path):
 
 def test_a_causal_model_sees_its_answer_unmasked(tiny_model):
     model = tiny_model("dream")
-    student = type("Causal", (), {"config": model.config.replace(family_name=LLAMA.name)})
-    context = Context(student=student, teacher=None, mesh=None, seed=0, window=8, filler_id=0)
+    config = model.config.replace(family_name=LLAMA.name)
+    unused = dict.fromkeys(["make_student", "teacher", "mesh"])
+    context = Context(config=config, seed=0, window=8, filler_id=0, **unused)
     example = load_training_data(ITEMS, model, Recipe()).examples[0]
     [row] = sft_rows([example], context)
     assert row.tokens.tolist() == [*example.prompt, *example.response]

@@ -11,9 +11,11 @@ import pytest
 from scipy.spatial.distance import jensenshannon
 from scipy.special import log_softmax, rel_entr, softmax
 
-from dlmjax.training import dopsd, fairness, loss
+from dlmjax.models import batch_limits
+from dlmjax.training import dopsd, fairness
 from dlmjax.training.batch import Example, collate
 from dlmjax.training.objectives import Objective, diffusion_rows, sft_rows
+from dlmjax.training.parts import named_arrays
 from dlmjax.training.recipe import Recipe
 from dlmjax.training.trainer import Trainer
 
@@ -42,7 +44,8 @@ def make_trainer(model, **settings):
 
 def evaluate(trainer, examples=EXAMPLES):
     sums, metrics = trainer.evaluate(trainer.local_sums(examples))
-    gradient = np.concatenate([np.ravel(each) for each in sums.gradient.values()])
+    named = trainer.by_name(jax.device_get(sums.gradient))
+    gradient = np.concatenate([np.ravel(each) for each in jax.tree.leaves(named)])
     return metrics, gradient / max(metrics["positions"], 1)
 
 
@@ -109,7 +112,7 @@ def test_sft_with_each_term(tiny_model, term):
 def test_the_diffusion_objective(tiny_model):
     model = tiny_model("dream")
     trainer = make_trainer(model, objective="diffusion", fairness="js")
-    context = trainer.context(trainer.network)
+    context = trainer.context()
     total = 0
     for row, (prompt, response, *_) in zip(
         diffusion_rows(EXAMPLES, context), EXAMPLES, strict=True
@@ -131,7 +134,7 @@ def test_the_diffusion_objective(tiny_model):
 
 def test_dopsd_matches_brute_force(model):
     trainer = make_trainer(model, objective="dopsd", fairness="js")
-    context = trainer.context(trainer.network)
+    context = trainer.context()
     rows = dopsd.rollout_rows(EXAMPLES, context)
     targets = dopsd.teacher_targets(rows, collate(rows, 4, (2, 3)), context)
     divergences = []
@@ -146,7 +149,7 @@ def test_dopsd_matches_brute_force(model):
 def test_the_teacher_on_a_window_that_it_answers_in_parts(tiny_model):
     """Late states run the head on a run of the slots only."""
     model, random = tiny_model("dream"), np.random.default_rng(0)
-    context = make_trainer(model).context(model.network)
+    context = make_trainer(model).context()
     response, commit_step = random.integers(400, size=60), random.permutation(60)
     row = dopsd.student_row(Example(np.arange(4)), response, commit_step, context)
     assert len(row.positions) > 32
@@ -165,7 +168,7 @@ def test_the_teacher_on_a_window_that_it_answers_in_parts(tiny_model):
 
 def test_which_state_and_positions_the_student_gets(tiny_model):
     model = tiny_model("dream")
-    context = make_trainer(model).context(model.network)
+    context = make_trainer(model).context()
     end, mask = context.filler_id, model.config.mask_id
 
     def views(response, commit_step):
@@ -198,7 +201,7 @@ def test_sampled_teacher_states_are_unbiased():
 def test_the_sampled_gradient_converges_to_the_exact_one(tiny_model):
     model, random = tiny_model("dream"), np.random.default_rng(0)
     trainer = make_trainer(model, objective="dopsd")
-    rows = dopsd.rollout_rows(EXAMPLES, trainer.context(trainer.network))
+    rows = dopsd.rollout_rows(EXAMPLES, trainer.context())
 
     def sampled(row):
         states, shares = dopsd.sample_states(row.extra.states, row.extra.shares, 2, random)
@@ -221,10 +224,26 @@ def test_the_sampled_gradient_converges_to_the_exact_one(tiny_model):
 def test_accumulation_recomputation_and_chunks_change_nothing(tiny_model, monkeypatch):
     model = tiny_model("dream")
     metrics, gradient = evaluate(make_trainer(model, fairness="js"))
-    monkeypatch.setattr(loss, "MOST_LOGITS", 3 * 2 * model.config.vocab_size)
+    monkeypatch.setattr(batch_limits, "MOST_LOGITS", 3 * 2 * model.config.vocab_size)
     in_parts = evaluate(make_trainer(model, fairness="js", micro_batch_size=3, remat="all"))
     assert in_parts[0] == pytest.approx(metrics, rel=1e-5)
     np.testing.assert_allclose(in_parts[1], gradient, atol=1e-5 * np.abs(gradient).max())
+
+
+@pytest.mark.parametrize("weights", ["lora", "all"])
+def test_the_gradient_is_that_of_the_whole_network(tiny_model, weights):
+    trainer = make_trainer(tiny_model("dream"), weights=weights)
+    batch = collate(sft_rows(EXAMPLES, trainer.context()), 4, (2, 3))
+
+    def mean_loss(network):
+        hidden = network(batch.tokens, batch.lengths, batch.positions, remat="cheap")
+        log_probs = jax.nn.log_softmax(network.unembedding.logits(hidden))
+        picked = jnp.take_along_axis(log_probs, batch.labels[..., None], -1)[..., 0]
+        return -jnp.average(picked, weights=batch.weights)
+
+    whole = named_arrays(jax.grad(mean_loss)(trainer.network))
+    expected = np.concatenate([np.ravel(whole[name]) for name in trainer.snapshot()["weights"]])
+    np.testing.assert_allclose(evaluate(trainer)[1], expected, atol=1e-5 * np.abs(expected).max())
 
 
 def test_steps_follow_adamw_and_compile_nothing_after_the_first(tiny_model, compilations):

@@ -3,15 +3,17 @@
 import dataclasses
 import math
 
+import jax
 from jax.sharding import Mesh
 
 from dlmjax.models.config import Config
+from dlmjax.models.mesh import row_shards
 
 FINEST_WIDTH, COARSEST_WIDTH = 8, 32
 """Rows are padded to a multiple of one of these, or between."""
 
 MOST_LOGITS = 2**26
-"""How many logits, over all rows, a loss or a likelihood forms at once: 256 MiB in float32."""
+"""How many logits a loss or a likelihood forms at once on a device: 256 MiB in float32."""
 
 _SPREAD_OF_LENGTHS = 128
 
@@ -53,6 +55,13 @@ _GPU = BatchLimits(
 
 def batch_limits(mesh: Mesh) -> BatchLimits:
     return _CPU if mesh.devices.flat[0].platform == "cpu" else _GPU
+
+
+def slots_at_once(rows: int, vocab_size: int) -> int:
+    """Inside `jit`, at how many positions of each row to form logits in one go."""
+    mesh = jax.sharding.get_abstract_mesh()
+    shards = 1 if mesh.empty else row_shards(mesh)
+    return max(MOST_LOGITS * shards // (rows * vocab_size), 1)
 
 
 def width_multiple(config: Config, mesh: Mesh, rows: float) -> int:

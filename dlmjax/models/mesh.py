@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from dlmjax.errors import DlmjaxError
 
@@ -27,7 +27,7 @@ def make_mesh(devices: Sequence[Any], fsdp: int = 1, tensor: int = 1) -> Mesh:
     return Mesh(np.reshape(devices, (-1, fsdp, tensor)), ("data", "fsdp", "tensor"))
 
 
-def row_shards(mesh: Mesh) -> int:
+def row_shards(mesh: Mesh | AbstractMesh) -> int:
     """A batch's size must be a multiple of this."""
     return math.prod(mesh.shape[axis] for axis in ROWS)
 

@@ -4,20 +4,20 @@ State t is the canvas after step t, so a position is masked there if its `commit
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from dlmjax.models.batch_limits import width_multiple
 from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
-from dlmjax.models.mesh import ROWS, row_sharding, row_shards, split_by_row
+from dlmjax.models.mesh import constrain, row_sharding, row_shards, split_by_row
 from dlmjax.models.predict import pad_rows, round_up
-from dlmjax.models.transformer import Hidden, Vocabulary
+from dlmjax.models.transformer import Hidden, Transformer, Vocabulary
 from dlmjax.sampling import sizing
 from dlmjax.sampling.engine import Engine
 from dlmjax.sampling.rows import Program
@@ -26,6 +26,9 @@ from dlmjax.training.batch import Batch, Example, Ids, Row, padded_width, power_
 from dlmjax.training.objectives import Context, LogProbs, Objective, Scalar, hide
 
 Targets = Float[Array, "rows slots vocab"]
+
+# With `fsdp` first, each device's tokens are among those of the head that it already holds.
+_TOKENS = ("fsdp", "data")
 
 ROLLOUT = {
     "tokens_per_step": 1,
@@ -125,7 +128,7 @@ def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targ
     """Runs the teacher on the states of all rows together, so that its batches are full."""
     teacher, mesh = context.teacher, context.mesh
     assert teacher is not None
-    sizer, dtype = context.sizer or BatchSizer.on(mesh), teacher.embedding.weight.dtype
+    sizer = context.sizer or BatchSizer.on(mesh)
     questions = [
         _Question(index, state, shares, *(np.flatnonzero(shares)[[0, -1]] + [0, 1]))
         for index, row in enumerate(rows)
@@ -137,11 +140,9 @@ def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targ
     multiple, slots = width_multiple(teacher.config, mesh, states), batch.positions.shape[1]
 
     targets = _no_targets((*batch.positions.shape, teacher.config.vocab_size))
-    held = targets.nbytes // mesh.size + head_bytes(teacher.config, dtype)
     while questions:
         width = padded_width(int(batch.lengths[questions[0].row]), multiple)
-        useful = power_of_two_below(sizer.limits.batch_tokens // width)
-        size = sizer.rows(useful, forward_bytes(teacher.config, dtype, width), held)
+        size = teacher_batch_rows(teacher, sizer, width, targets.shape)
         asked, questions = questions[:size], questions[size:]
         widest = int(max(each.stop - each.start for each in asked))
         span = min(round_up(widest, max(slots // 4, 32)), slots)
@@ -161,6 +162,24 @@ def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targ
     return jax.jit(split_by_row, donate_argnums=0)(targets) if mesh.size > 1 else targets
 
 
+def teacher_batch_rows(
+    teacher: Transformer, sizer: BatchSizer, width: int, targets_shape: tuple[int, ...]
+) -> int:
+    useful = power_of_two_below(sizer.limits.batch_tokens // width)
+    return sizer.rows(useful, *teacher_bytes(teacher, sizer.shards, width, targets_shape))
+
+
+def teacher_bytes(
+    teacher: Transformer, shards: int, width: int, targets_shape: tuple[int, ...]
+) -> tuple[int, int]:
+    """Upper estimates for one device: for each of its rows, and for the batch as a whole."""
+    config, dtype = teacher.config, teacher.embedding.weight.dtype
+    # Each device gathers the final states of all rows.
+    gathered = shards * targets_shape[1] * config.width * dtype.itemsize
+    fixed = 4 * math.prod(targets_shape) // shards + head_bytes(config, dtype)
+    return max(forward_bytes(config, dtype, width), 2 * gathered), fixed
+
+
 def _canvas(row: Row, state: int, mask_id: int) -> Ids:
     response = np.where(row.extra.commit_step > state, mask_id, row.extra.response)
     return np.concatenate([row.example.prompt, response])
@@ -168,9 +187,7 @@ def _canvas(row: Row, state: int, mask_id: int) -> Ids:
 
 def _split_by_token(probs: Array) -> Array:
     """Each device keeps a part of the vocabulary, so any state can add to any row in place."""
-    if jax.sharding.get_abstract_mesh().size <= 1:
-        return probs
-    return jax.lax.with_sharding_constraint(probs, PartitionSpec(None, None, ROWS))
+    return constrain(probs, None, None, _TOKENS)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -187,6 +204,8 @@ def _add_answers(
     shares: Float[Array, "states span"],
 ) -> Targets:
     """A state at a time: the logits of a whole batch would take gigabytes."""
+    # Every device needs every state. A GPU would otherwise gather them all on each trip.
+    head, hidden = head.split_over(*_TOKENS), constrain(hidden)
 
     def add(targets: Targets, state: tuple[Array, Array, Array]) -> tuple[Targets, None]:
         hidden, (row, start), shares = state

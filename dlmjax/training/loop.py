@@ -70,7 +70,7 @@ def train(
             _measure(probe, trainer, folder / "skew-after.csv")
             if writer and plan.weights != "lora":
                 dtype = devices.choose_dtype(model.config, plan.saved_dtype or model.dtype)
-                write_model(folder, model.checkpoint, trainer.weights, dtype)
+                write_model(folder, model.checkpoint, trainer.by_name(trainer.weights), dtype)
     if plan.weights == "lora":
         return load_adapter(folder)
     return Model(folder, dtype=model.dtype, mesh=model.mesh)

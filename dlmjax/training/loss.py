@@ -1,42 +1,20 @@
 """The loss of one micro-batch, from logits that exist only at its scored positions."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dlmjax.models.batch_limits import MOST_LOGITS
+from dlmjax.models.batch_limits import slots_at_once
 from dlmjax.models.mesh import split_by_row
-from dlmjax.models.transformer import Hidden, Remat, Transformer, Vocabulary
-from dlmjax.training.batch import NO_TOKEN, Batch, power_of_two_below
-from dlmjax.training.fairness import Fairness, Term, per_group
+from dlmjax.models.transformer import Hidden, Vocabulary
+from dlmjax.training.batch import NO_TOKEN, power_of_two_below
+from dlmjax.training.fairness import Term, per_group
 from dlmjax.training.objectives import Scalar
 
 
-def batch_loss(
-    network: Transformer,
-    batch: Batch,
-    targets: Any,
-    loss: Callable[..., Scalar],
-    fairness: Fairness | None,
-    remat: Remat,
-) -> tuple[Scalar, Float[Array, " 2"]]:
-    """The weighted sum over positions, and beside it the objective's and the fairness term's.
-
-    It is differentiated outside `jit`: each layer's two passes are then compiled once, not once
-    per layer, and another objective or term compiles only the head.
-    """
-    hidden = network(batch.tokens, batch.lengths, batch.positions, remat)  # type: ignore[arg-type]
-    term, weight = (fairness.term, fairness.weight) if fairness else (None, 0.0)
-    scored = (targets, batch.weights, batch.groups)
-    return _head_loss(network.unembedding, hidden, *scored, weight, loss, term)
-
-
-@functools.partial(jax.jit, static_argnums=(6, 7))
-def _head_loss(
+def head_loss(
     head: Vocabulary,
     hidden: Hidden,
     targets: Array,
@@ -46,6 +24,7 @@ def _head_loss(
     loss: Callable[..., Scalar],
     term: Term | None,
 ) -> tuple[Scalar, Float[Array, " 2"]]:
+    """The weighted sum over positions, and beside it the objective's and the fairness term's."""
     group_count = jnp.maximum(jnp.sum(groups[..., 0] != NO_TOKEN, axis=-1, keepdims=True), 1)
 
     def sums(log_probs: Array, targets: Array, weights: Array) -> Float[Array, " 2"]:
@@ -66,7 +45,7 @@ def sum_over_slots(
         return function(jax.nn.log_softmax(split_by_row(head.logits(hidden))), *per_slot)
 
     rows, slots, _ = hidden.shape
-    run = power_of_two_below(MOST_LOGITS // (rows * head.weight.shape[0]))
+    head, run = head.split_over(), power_of_two_below(slots_at_once(rows, head.weight.shape[0]))
     if run >= slots:
         return of_run(hidden, *per_slot)
 

@@ -1,6 +1,7 @@
 """What an objective is, and the two that learn from given responses."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from dlmjax.models.batch_sizer import BatchSizer
+from dlmjax.models.config import Config
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.batch import Batch, Example, Row
@@ -23,7 +25,8 @@ _LEAST_MASKED_SHARE = 0.001
 class Context:
     """One step of training, as an objective sees it."""
 
-    student: Transformer
+    config: Config
+    make_student: Callable[[], Transformer]
     teacher: Transformer | None
     """The same weights with the adapter off. None when all weights are trained."""
     mesh: Mesh
@@ -38,6 +41,11 @@ class Context:
     teacher_states: int | None = None
     sizer: BatchSizer | None = None
     """The trainer's. Batches that `targets` sizes with it are halved when memory runs out."""
+
+    @functools.cached_property
+    def student(self) -> Transformer:
+        """The network as trained so far. It is built only for an objective that runs it."""
+        return self.make_student()
 
     def random(self, example: Example) -> np.random.Generator:
         """The same draws on any mesh, in any micro-batch and after any restart."""
@@ -68,7 +76,7 @@ class Objective:
 
 def hide(example: Example, response: np.ndarray, scored: np.ndarray, context: Context) -> Row:
     """The row in which the `scored` positions of `response` are to be predicted."""
-    config, positions = context.student.config, len(example.prompt) + scored
+    config, positions = context.config, len(example.prompt) + scored
     tokens = np.concatenate([example.prompt, response])
     if not config.family.causal:
         tokens[positions] = config.mask_id

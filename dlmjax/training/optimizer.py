@@ -1,82 +1,75 @@
-"""AdamW, and the sums of gradients that feed it. Each function runs under the trainer's mesh."""
+"""AdamW, and the sums of gradients that feed it. Each function runs under the trainer's mesh.
+
+Each program takes one part of the network, so none grows with depth.
+"""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from dlmjax.models.mesh import weight_sharding
+from dlmjax.models.mesh import split_as_weights
 from dlmjax.training.objectives import Scalar
-
-Weights = dict[str, Array]
+from dlmjax.training.parts import Weights
 
 
 class Sums(NamedTuple):
     """Totals over rows, which add up across micro-batches and across processes."""
 
-    gradient: Weights
-    parts: Float[Array, " 2"]
+    gradient: list[Weights]
+    losses: Float[Array, " 2"]
     """The objective and the fairness term."""
     size: Scalar
 
 
-def _adamw(learning_rate: Any = 0, clip_norm: Any = 1, decay: Any = 0) -> Any:
+def _adamw(learning_rate: Any = 0, decay: Any = 0) -> optax.GradientTransformation:
     """Built inside `jit` from arrays, so that a new value compiles nothing."""
 
     def matrices(weights: Weights) -> dict[str, bool]:
         return {name: weight.ndim > 1 for name, weight in weights.items()}
 
-    return optax.chain(
-        optax.clip_by_global_norm(clip_norm),
-        optax.adamw(learning_rate, weight_decay=decay, mask=matrices),
-    )
-
-
-def _laid_out(tree: Any) -> Any:
-    """Whatever belongs to a weight is split as that weight is, and the rest is replicated."""
-    mesh: Any = jax.sharding.get_abstract_mesh()
-
-    def lay_out(path: tuple[Any, ...], x: Array) -> Array:
-        name = getattr(path[-1], "key", None)
-        spec = weight_sharding(mesh, name, x.shape).spec if name else PartitionSpec()
-        return jax.lax.with_sharding_constraint(x, spec)
-
-    return jax.tree.map_with_path(lay_out, tree)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def cast(weights: Weights, dtype: DTypeLike) -> Weights:
-    return _laid_out({name: jnp.array(weight, dtype) for name, weight in weights.items()})
+    return optax.adamw(learning_rate, weight_decay=decay, mask=matrices)
 
 
 @jax.jit
-def first_state(weights: Weights) -> optax.OptState:
-    return _laid_out(_adamw().init(weights))
+def start(arrays: Weights) -> tuple[Weights, optax.OptState]:
+    """A float32 copy to train, and its first state."""
+    weights = {name: jnp.array(each, jnp.float32) for name, each in arrays.items()}
+    return split_as_weights((weights, _adamw().init(weights)))
+
+
+def no_sums(weights: Sequence[Weights], size: float) -> Sums:
+    return Sums([_zeros(each) for each in weights], *_no_losses(size))
 
 
 @jax.jit
-def no_sums(weights: Weights, size: Any) -> Sums:
-    return _laid_out(Sums(optax.tree.zeros_like(weights), jnp.zeros(2), size))
+def _zeros(weights: Weights) -> Weights:
+    return split_as_weights(optax.tree.zeros_like(weights))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def add(sums: Sums, gradient: Weights, parts: Float[Array, " 2"]) -> Sums:
-    return _laid_out(Sums(optax.tree.add(sums.gradient, gradient), sums.parts + parts, sums.size))
+@jax.jit
+def _no_losses(size: float) -> tuple[Float[Array, " 2"], Scalar]:
+    return split_as_weights((jnp.zeros(2), jnp.float32(size)))
 
 
-norm = jax.jit(optax.tree.norm)
+def squared_norm(gradient: Sequence[Weights]) -> Scalar:
+    return functools.reduce(_add_squares, gradient, _no_losses(0.0)[1])
+
+
+@jax.jit
+def _add_squares(total: Scalar, gradient: Weights) -> Scalar:
+    return split_as_weights(total + optax.tree.norm(gradient, squared=True))
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
 def update(
-    weights: Weights, state: optax.OptState, sums: Sums, *settings: Any
+    weights: Weights, state: optax.OptState, gradient: Weights, settings: Float[Array, " 3"]
 ) -> tuple[Weights, optax.OptState]:
-    """`settings` are the learning rate, the norm to clip at and the weight decay."""
-    mean = optax.tree.scale(1 / jnp.maximum(sums.size, 1), sums.gradient)
-    changes, state = _adamw(*settings).update(mean, state, weights)
-    return _laid_out((optax.apply_updates(weights, changes), state))
+    """`settings` are the factor that averages and clips, the learning rate and the weight decay."""
+    factor, *rates = settings
+    changes, state = _adamw(*rates).update(optax.tree.scale(factor, gradient), state, weights)
+    return split_as_weights((optax.apply_updates(weights, changes), state))

@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.batch_limits import width_multiple
@@ -15,17 +14,18 @@ from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.lora import initial_lora, lora_shapes, with_lora
 from dlmjax.models.mesh import row_sharding
 from dlmjax.models.transformer import Remat, Transformer
-from dlmjax.training import memory, optimizer
+from dlmjax.training import memory, optimizer, parts
 from dlmjax.training.batch import Batch, Example, Row, collate, group_shape, padded_width
-from dlmjax.training.loss import batch_loss
+from dlmjax.training.gradient import add_gradient
 from dlmjax.training.objectives import Context
-from dlmjax.training.optimizer import Sums, Weights
+from dlmjax.training.optimizer import Sums
+from dlmjax.training.parts import Weights
 from dlmjax.training.processes import sum_over_processes
 from dlmjax.training.recipe import Recipe
 
 
 class Trainer:
-    """Holds the float32 weights being trained, and AdamW's state for them."""
+    """Holds the float32 weights being trained, and AdamW's state, each as a list by `parts`."""
 
     def __init__(
         self,
@@ -53,21 +53,17 @@ class Trainer:
         self._cells = recipe.rollout_cells(config, self.window) if rolls_out else []
 
         self.base = base if recipe.weights == "lora" else None
-        network, trained = base, None
-        if self.base is not None:
-            trained = initial_lora(
-                lora_shapes(config, recipe.rank, recipe.projections), recipe.seed
-            )
-            network = with_lora(base, trained, recipe.alpha / recipe.rank, mesh)
-        paths, self._structure = jax.tree.flatten_with_path(network)
-        # A path ends with the variable's own field.
-        leaves = {_dotted(path[:-1]): leaf for path, leaf in paths}
-        self._names = list(leaves)
+        if self.base is None:
+            arrays: Mapping[str, Any] = parts.named_arrays(base)
+            self._parts = parts.split(base, None, self.dtype)
+        else:
+            arrays = initial_lora(lora_shapes(config, recipe.rank, recipe.projections), recipe.seed)
+            adapted = with_lora(base, arrays, recipe.alpha / recipe.rank, mesh)
+            self._parts = parts.split(adapted, arrays, self.dtype)
+            del adapted
         with jax.set_mesh(mesh):
-            start = {name: leaves.pop(name) for name in trained or self._names}
-            self.weights = optimizer.cast(start, np.float32)
-            self.optimizer_state = optimizer.first_state(self.weights)
-        self._frozen = leaves
+            started = [optimizer.start(each) for each in parts.pack(self._parts, arrays)]
+        self.weights, self.optimizer_state = map(list, zip(*started, strict=True))
         self._sizer = BatchSizer.on(mesh)
         if mesh.shape["data"] > 1:
             self._sizer.advice = "split the weights over more devices with --fsdp"
@@ -82,8 +78,13 @@ class Trainer:
 
     @property
     def network(self) -> Transformer:
-        """The transformer as trained so far. It is valid until the next update."""
-        return self._assemble(self._computing_weights())
+        """The transformer as trained so far."""
+        with jax.set_mesh(self.mesh):
+            return parts.join(self._parts, self.weights)
+
+    def by_name(self, weights: Sequence[Weights]) -> dict[str, Any]:
+        """Weights, or a gradient, under the network's names, such as `layers.3.gate.lora.a`."""
+        return parts.unpack(self._parts, weights)
 
     def local_sums(self, examples: Sequence[Example]) -> Sums:
         """This process's share of a batch. It changes no state, so it can be abandoned."""
@@ -93,22 +94,20 @@ class Trainer:
         share = numbered[jax.process_index() :: jax.process_count()]
         shapes = self._groups, group_shape(examples)
         self._groups = max(shape[0] for shape in shapes), max(shape[1] for shape in shapes)
-        weights = self._computing_weights()
-        context = self.context(self._assemble(weights))
+        context = self.context()
         rows = self._objective.rows(share, context) if share else []
         while True:
             with self._sizer.halving(), jax.set_mesh(self.mesh):
-                return jax.block_until_ready(self._accumulate(weights, rows, context))
+                return jax.block_until_ready(self._accumulate(rows, context))
 
     def evaluate(self, sums: Sums) -> tuple[Sums, dict[str, float]]:
         """The whole batch's sums, and its metrics. Refuses a loss that is not finite."""
         if jax.process_count() > 1:
             sums = sum_over_processes(sums, self.mesh)
         with jax.set_mesh(self.mesh):
-            parts, size, norm = jax.device_get(
-                (sums.parts, sums.size, optimizer.norm(sums.gradient))
-            )
-        task, uneven, norm = (float(total / max(size, 1)) for total in (*parts, norm))
+            totals = sums.losses, sums.size, optimizer.squared_norm(sums.gradient)
+        losses, size, squares = jax.device_get(totals)
+        task, uneven, norm = (float(total / max(size, 1)) for total in (*losses, squares**0.5))
         fairness = self.recipe.the_fairness
         loss = task + (fairness.weight * uneven if fairness else 0)
         if not math.isfinite(loss + norm):
@@ -127,18 +126,23 @@ class Trainer:
         }
 
     def update(self, sums: Sums, metrics: Mapping[str, float]) -> None:
-        knobs = metrics["learning_rate"], self.recipe.clip_norm, self.recipe.weight_decay
+        recipe, states = self.recipe, self.optimizer_state
+        clipping = max(metrics["gradient_norm"] / recipe.clip_norm, 1)
+        factor = 1 / (max(metrics["positions"], 1) * clipping)
+        values = np.array([factor, metrics["learning_rate"], recipe.weight_decay], np.float32)
+        settings = jax.device_put(values, NamedSharding(self.mesh, PartitionSpec()))
         with jax.set_mesh(self.mesh):
-            self.weights, self.optimizer_state = optimizer.update(
-                self.weights, self.optimizer_state, sums, *map(np.float32, knobs)
-            )
+            for n, gradient in enumerate(sums.gradient):
+                old = self.weights[n], states[n]
+                self.weights[n], states[n] = optimizer.update(*old, gradient, settings)
         self.steps_done += 1
 
-    def context(self, student: Transformer) -> Context:
+    def context(self) -> Context:
         # One cell for the whole step keeps the engine's batches full.
         random = np.random.default_rng([self.recipe.seed, self.steps_done, 1])
         return Context(
-            student=student,
+            config=self.config,
+            make_student=lambda: self.network,
             teacher=self.base,
             mesh=self.mesh,
             seed=self.recipe.seed,
@@ -152,31 +156,48 @@ class Trainer:
 
     def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
         """Copies on the host, which later steps leave alone and any mesh can `restore`."""
-        leaves = jax.tree.leaves_with_path(self.optimizer_state)
-        state = {_stored_name(path): x for path, x in leaves}
-        return jax.tree.map(np.array, jax.device_get({"weights": self.weights, "optimizer": state}))
+        weights, states = jax.device_get((self.weights, self.optimizer_state))
+        stored = {}
+        for name, values in _by_field(states).items():
+            if _is_weights(values[0]):
+                stored |= {f"{name}.{key}": x for key, x in self.by_name(values).items()}
+            else:
+                stored[name] = values[0]
+        return jax.tree.map(np.array, {"weights": self.by_name(weights), "optimizer": stored})
 
     def restore(self, step: int, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        def placed(current: Any, saved: Mapping[str, Any]) -> Any:
-            return jax.tree.map_with_path(
-                lambda path, x: jax.device_put(saved[_stored_name(path)], x.sharding), current
-            )
-
-        self.weights = placed(self.weights, weights)
-        self.optimizer_state = placed(self.optimizer_state, state)
+        fields = [
+            parts.pack(self._parts, state, f"{name}.")
+            if _is_weights(values[0])
+            else [np.array(state[name]) for _ in values]
+            for name, values in _by_field(self.optimizer_state).items()
+        ]
+        structures = (jax.tree.structure(each, _is_weights) for each in self.optimizer_state)
+        states = list(map(jax.tree.unflatten, structures, zip(*fields, strict=True)))
+        self.weights, self.optimizer_state = jax.tree.map(
+            lambda saved, current: jax.device_put(saved, current.sharding),
+            (parts.pack(self._parts, weights), states),
+            (self.weights, self.optimizer_state),
+        )
         self.steps_done = step
 
-    def _accumulate(self, weights: Weights, rows: Sequence[Row], context: Context) -> Sums:
-        sums = optimizer.no_sums(self.weights, np.float32(sum(row.size for row in rows)))
-        differentiate = jax.grad(self._loss, has_aux=True)
-        earlier = sums.parts
+    def _accumulate(self, rows: Sequence[Row], context: Context) -> Sums:
+        sums = optimizer.no_sums(self.weights, float(sum(row.size for row in rows)))
         for some, batch in self._micro_batches(rows):
             targets = self._objective.targets(some, batch, context)
-            inputs = jax.device_put((batch, targets), row_sharding(self.mesh))
-            gradient, parts = differentiate(weights, *inputs)
+            earlier = sums.losses
+            sums = add_gradient(
+                sums,
+                self._parts,
+                self.weights,
+                *jax.device_put((batch, targets), row_sharding(self.mesh)),
+                config=self.config,
+                loss=self._objective.loss,
+                fairness=self.recipe.the_fairness,
+                remat=self._remat(batch.tokens.shape[1]),
+            )
             # The host keeps one micro-batch ahead: further on, their activations would pile up.
             earlier.block_until_ready()
-            sums, earlier = optimizer.add(sums, gradient, parts), parts
         return sums
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[list[Row], Batch]]:
@@ -192,26 +213,11 @@ class Trainer:
             some, left = left[:count], left[count:]
             yield some, collate(some, count, self._groups, multiple)
 
-    def _loss(self, weights: Weights, batch: Batch, targets: Any) -> tuple[Array, Array]:
-        loss, fairness = self._objective.loss, self.recipe.the_fairness
-        remat = self._remat(batch.tokens.shape[1])
-        return batch_loss(self._assemble(weights), batch, targets, loss, fairness, remat)
-
     def _remat(self, width: int) -> Remat:
         if self.recipe.remat != "auto":
             return "all" if self.recipe.remat == "all" else "cheap"
         model = self.config, self.dtype, self._sizer
         return memory.choose_remat(*model, width, self._targets_per_row)
-
-    def _computing_weights(self) -> Weights:
-        if self.base is not None or self.dtype == np.float32:
-            return self.weights
-        with jax.set_mesh(self.mesh):
-            return optimizer.cast(self.weights, self.dtype)
-
-    def _assemble(self, weights: Weights) -> Transformer:
-        leaves = self._frozen | weights
-        return jax.tree.unflatten(self._structure, [leaves[name] for name in self._names])
 
     def _learning_rate(self) -> float:
         """Linear warm-up, then linear decay to 0 just after the last step."""
@@ -221,10 +227,14 @@ class Trainer:
         return self.recipe.learning_rate * max(self.steps - done, 0) / max(self.steps - warmup, 1)
 
 
-def _dotted(path: Sequence[Any]) -> str:
-    return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
+def _is_weights(node: Any) -> bool:
+    return isinstance(node, dict)
 
 
-def _stored_name(path: Sequence[Any]) -> str:
-    """Such as `mu.layers.3.gate.lora.a`: its place in optax's chain is no part of the format."""
-    return _dotted([key for key in path if not isinstance(key, jax.tree_util.SequenceKey)])
+def _by_field(states: Sequence[Any]) -> dict[str, list[Any]]:
+    """Each part's `count`, `mu` and `nu`. Their places in optax's chain are not stored."""
+    fields: dict[str, list[Any]] = {}
+    for path, value in jax.tree.leaves_with_path(states, _is_weights):
+        name = parts.dotted([key for key in path if not isinstance(key, jax.tree_util.SequenceKey)])
+        fields.setdefault(name, []).append(value)
+    return fields

@@ -19,10 +19,10 @@ import xxhash
 from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.batch_limits import MOST_LOGITS
+from dlmjax.models.batch_limits import slots_at_once
 from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import row_sharding
+from dlmjax.models.mesh import row_sharding, split_by_row
 from dlmjax.models.model import Model
 from dlmjax.models.predict import pad_rows
 from dlmjax.models.transformer import Hidden, Vocabulary
@@ -248,10 +248,10 @@ def _look_up(
     """The wanted log-probabilities and the likeliest tokens, a few targets' logits at a time."""
 
     def at_target(column: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits = head.logits(column[0])
+        logits = split_by_row(whole.logits(column[0]))
         return jnp.take_along_axis(jax.nn.log_softmax(logits), column[1], -1), logits.argmax(-1)
 
     columns = hidden.swapaxes(0, 1), wanted.swapaxes(0, 1)
-    at_once = max(MOST_LOGITS // (len(hidden) * head.weight.shape[0]), 1)
+    whole, at_once = head.split_over(), slots_at_once(len(hidden), head.weight.shape[0])
     logs, best = jax.lax.map(at_target, columns, batch_size=at_once)
     return logs.swapaxes(0, 1), best.T
