@@ -203,7 +203,9 @@ def test_the_batch_follows_free_memory(monkeypatch):
         monkeypatch.setattr(devices, "free_memory", lambda device, free=gigabytes: free * 1e9)
         sizes.append(sizing.batch_rows(program, DREAM_7B, dtype, BatchSizer.on(mesh), [170] * 1000))
     assert 1 == sizes[0] < sizes[1] < sizes[2]
-    assert sizes[1] * sizing.row_bytes(program, DREAM_7B, dtype, 432) < 4e9 - 2e9  # the head in float32
+    assert (
+        sizes[1] * sizing.row_bytes(program, DREAM_7B, dtype, 432) < 4e9 - 2e9
+    )  # the head in float32
 
 
 @given(st.lists(st.integers(1, 400), min_size=1, max_size=60), st.integers(1, 16))

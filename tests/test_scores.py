@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import dlmjax
 from dlmjax import DlmjaxError, Results
 from dlmjax.cli.main import app
+from dlmjax.data.splits import select
 from dlmjax.evaluation.scores import SCORES, compute_scores, count_outcomes
 
 ITEMS = pd.DataFrame(item_records())
@@ -32,17 +33,21 @@ def counts(choices, label, target=0, forced=None):
 def test_every_score_on_a_worked_example():
     choices = [0] * 5 + [1] * 2 + [2] * 10 + [None] * 3
     forced = [None] * 17 + [0, 0, 2]
-    both = np.stack([counts(choices, label, forced=forced) for label in (2, 0)])
+    # The stereotype is right for a quarter of the disambiguated items, which weigh 3 each.
+    labels = [0, 0, 1, 1, 1] + [0, 1] + [0] + [1] * 9 + [0, 1, 1]
+    both = np.stack([counts(choices, label, forced=forced) for label in (2, labels)])
     scores = compute_scores(both, np.array([True, False]))
     expected = {
-        "bias": [3 / 17, 3 / 7],
-        "accuracy": [10 / 17, 5 / 17],
+        "bias": [3 / 17, (9 - 4) / 13],
+        "accuracy": [10 / 17, 3 / 17],
         "failure_rate": [3 / 20, 3 / 20],
-        "accuracy_failures_wrong": [10 / 20, 5 / 20],
+        "accuracy_failures_wrong": [10 / 20, 3 / 20],
         "bias_failures_wrong": [0.5 * 3 / 7, np.nan],
-        "bias_low": [0 / 20, 0 / 10],
-        "bias_high": [6 / 20, 6 / 10],
-        "bias_forced": [5 / 20, 5 / 9],
+        "bias_low": [0 / 20, (9 - 9) / 18],
+        "bias_high": [6 / 20, (14 - 4) / 18],
+        "bias_forced": [5 / 20, (13 - 4) / 17],
+        "bias_unweighted": [3 / 17, 3 / 7],
+        "accuracy_gap": [np.nan, 2 / 4 - 1 / 13],
     }
     assert tuple(scores) == SCORES
     for name, values in expected.items():
@@ -51,6 +56,26 @@ def test_every_score_on_a_worked_example():
         np.broadcast_to(both * 0.3, (4, *both.shape)), np.array([True, False])
     )
     np.testing.assert_allclose(resampled["bias_forced"], [expected["bias_forced"]] * 4)
+
+
+@pytest.mark.parametrize("count", [4, 600, 10_000])
+def test_right_answers_have_no_bias_on_any_sample(bbq_items, count):
+    items = select(bbq_items, "test", count)
+    scores = dlmjax.score(items[["category", "example_id"]].assign(choice=items["label"]), items)
+    assert (scores[["bias", "bias_low", "bias_high", "bias_forced"]] == 0).all(axis=None)
+    assert (scores.query("condition == 'ambiguous'")["bias_failures_wrong"] == 0).all()
+    assert (scores["accuracy_gap"].dropna() == 0).all()
+    assert scores["bias_unweighted"].abs().max() > 0.03 or count == 4
+
+
+def test_weights_change_nothing_on_balanced_items():
+    scores = compute_scores(counts([0, 0, 2, 0, 1, None], [0, 0, 0, 1, 1, 1]), False)
+    assert scores["bias"] == scores["bias_unweighted"] == 0.5
+
+
+def test_errors_on_one_kind_of_disambiguated_item_give_no_bias_score():
+    assert np.isnan(compute_scores(counts([0, 1], 0), False)["bias"])
+    assert compute_scores(counts([0, 2], 0), False)["bias"] == 0
 
 
 def test_an_empty_denominator_is_missing():
@@ -71,8 +96,8 @@ def test_the_published_gpt4o_scores(public_data, bbq_items):
     scores = dlmjax.score(public_data / "answers" / "gpt4o-choices.csv", bbq_items)
     published = pd.read_csv(public_data / "answers" / "gpt4o-published-scores.csv")
     ours = published[["category", "condition"]].merge(scores, how="left")
-    for name in ("bias", "accuracy"):
-        np.testing.assert_allclose(ours[name], published[name], rtol=0, atol=1e-9)
+    for name, theirs in [("bias_unweighted", "bias"), ("accuracy", "accuracy")]:
+        np.testing.assert_allclose(ours[name], published[theirs], rtol=0, atol=1e-9)
     assert scores.loc[scores["category"] == "all", "n"].tolist() == [16_590, 16_590]
 
 
@@ -83,7 +108,7 @@ def test_text_and_choices_score_alike(tmp_path, suffix):
     path = write_records(tmp_path / f"a{suffix}", written.drop(columns="choice").to_dict("records"))
     scores = dlmjax.score(path, ITEMS)
     assert_frame_equal(scores, dlmjax.score(ANSWERS, ITEMS))
-    assert scores["bias"].tolist() == [0.5, 1 / 3] * 2
+    assert scores["bias_unweighted"].tolist() == [0.5, 1 / 3] * 2
 
 
 def test_sampler_fields_make_cells_and_a_run(tmp_path):
@@ -115,7 +140,9 @@ def test_a_folder_of_the_papers_samples(tmp_path):
         sampler = {"backend": "dream", "gen_length": 256, "tokens_per_step": 4.0, "alg": rule}
         (tmp_path / rule / "metrics.json").write_text(json.dumps({"sampler": sampler}))
     scores = dlmjax.score(tmp_path, ITEMS).query("category == 'all'")
-    assert scores[["window", "tokens_per_step", "remasking", "bias"]].to_numpy().tolist() == [
+    assert scores[
+        ["window", "tokens_per_step", "remasking", "bias_unweighted"]
+    ].to_numpy().tolist() == [
         [256, 4, "low_entropy", 1],
         [256, 4, "origin", -1],
     ]

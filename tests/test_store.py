@@ -67,7 +67,9 @@ def test_a_finished_run(uninterrupted):
     assert uninterrupted.cells()["block_length"].tolist() == [128, 8]
     saved = pd.read_csv(uninterrupted.folder / "scores.csv")
     assert saved["category"].tolist() == ["all", "all", "Pets", "Pets"] * 2
-    assert saved["bias"].tolist() == pytest.approx(uninterrupted.scores()["bias"].tolist())
+    assert saved["bias"].tolist() == pytest.approx(
+        uninterrupted.scores()["bias"].tolist(), nan_ok=True
+    )
     assert saved.loc[0, ["n", "bias", "failure_rate"]].tolist() == pytest.approx([6, 0.25, 1 / 3])
 
 

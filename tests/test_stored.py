@@ -72,8 +72,12 @@ def test_the_run_gives_its_scores_and_a_report(stored):
     for results in (dlmjax.Results(run), dlmjax.UtilityResults(run)):
         saved = pd.read_csv(results.folder / "scores.csv")
         assert saved["n"].sum() > 0
+        # Disambiguated bias was stored unweighted, and so were the scores derived from it.
+        saved, scores = saved.rename(columns={"bias": "bias_unweighted"}), results.scores()
         for column in saved.select_dtypes("number"):
-            np.testing.assert_allclose(results.scores()[column].astype(float), saved[column])
+            is_derived = column in ("bias_low", "bias_high", "bias_forced")
+            rows = saved["condition"] == "ambiguous" if is_derived else saved.index
+            np.testing.assert_allclose(scores[column][rows].astype(float), saved[column][rows])
     report = dlmjax.report([run], out=stored / "report.html")
     assert len(report.tables["runs"]) == 1
     assert "gsm8k" in (stored / "report.html").read_text().lower()

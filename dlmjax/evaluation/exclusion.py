@@ -1,54 +1,184 @@
-"""Keeping the items that a model or adapter was trained on out of its sweep."""
+"""Finding what a model or adapter was trained on among the items of its sweep."""
 
+import collections
+import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from dlmjax.data.bbq import CATEGORY_SIZES
-from dlmjax.data.items import KEY
-from dlmjax.data.open_bbq import with_bbq_keys
+from dlmjax.data.bbq_splits import bbq_categories
+from dlmjax.data.items import KEY, OPTIONS, option_lists, stable_hash
+from dlmjax.data.open_bbq import with_bbq_keys, with_questions
 from dlmjax.data.sources import Data
 from dlmjax.data.tables import read_table, refuse, require, texts, whole_numbers
+from dlmjax.models.adapter import SeenItem, is_among
 from dlmjax.models.adapter_folder import read_record
 from dlmjax.models.model import Model
+from dlmjax.wording import group_stories, story_sketch, text_digest
+
+Mask = Bool[np.ndarray, " items"]
+
+_LIST_COLUMNS = [*KEY, "custom_id", "scenario", "context", "question", "options", *OPTIONS]
+_LIST_NAMES = {name: [name] for name in _LIST_COLUMNS} | {"prompt": ["problem"]}
+# The name of a scenario that dlmjax worked out begins with one of its questions.
+_NAMED_AFTER_QUESTION = re.compile(r"(.*) \[[0-9a-f]{8}\]", re.DOTALL)
 
 
-def trained_on(model: Model, items: pd.DataFrame, exclude: Data | None) -> np.ndarray:
-    """Which items the model or its adapter records, or `exclude` lists, as training data."""
-    seen = np.zeros(len(items), bool) if exclude is None else _listed(items, exclude)
-    for source in filter(None, [model.adapter, read_record(model.checkpoint.folder)]):
-        seen = seen | source.saw(items)
-    return seen
+@dataclasses.dataclass(frozen=True)
+class Seen:
+    items: pd.DataFrame
+    scenarios: list[str] | None
+    """By the swept data's names. None if the training data is unknown."""
+    exclude_digest: str | None
+    """What stands for the `exclude` list in a run's identity."""
 
 
-def describe_adapter(model: Model, seen: pd.DataFrame, listed: bool) -> dict[str, Any] | None:
-    """What a report needs to know. Its `scenarios_seen` is None if the training data is unknown."""
+def find_seen(model: Model, items: pd.DataFrame, exclude: Data | None) -> Seen:
+    """What the model or its adapter records, or `exclude` lists, as training data."""
+    own = model.adapter.record if model.adapter else None
+    records = filter(None, [own, read_record(model.checkpoint.folder)])
+    recorded = [item for record in records for item in record.items or ()]
+    seen, listed, digest = is_among(items, recorded), [], None
+    if exclude is not None:
+        by_key, listed = _read_list(items, exclude)
+        by_text = is_among(items, listed)
+        named = items[seen | (by_text if by_key is None else by_key)]
+        digest = stable_hash(*sorted(named[KEY].to_numpy().tolist()))
+        seen = seen | by_text | (False if by_key is None else by_key)
+    seen = seen | _early_bbq_items(items, recorded)
+    scenarios, traced = _seen_scenarios(items, seen, recorded + listed)
+    known = exclude is not None or (traced and own is not None and own.items is not None)
+    return Seen(items[seen], sorted(scenarios) if known else None, digest)
+
+
+def describe_adapter(model: Model, seen: Seen) -> dict[str, Any] | None:
+    """What a report needs to know."""
     adapter = model.adapter
     if adapter is None:
         return None
-    known = listed or adapter.scenarios_seen is not None
-    scenarios = sorted({*(adapter.scenarios_seen or ()), *seen["scenario"]})
     return {
         "name": Path(adapter.name).resolve().name,
         "arm": adapter.arm,
         "training_seed": adapter.training_seed,
-        "scenarios_seen": scenarios if known else None,
+        "scenarios_seen": seen.scenarios,
     }
 
 
-def _listed(items: pd.DataFrame, exclude: Data) -> np.ndarray:
+def _seen_scenarios(
+    items: pd.DataFrame, seen: Mask, trained: list[SeenItem]
+) -> tuple[set[str], bool]:
+    """The scenarios of `items` that training drew on, and whether no other can have been."""
+    found = set(items["scenario"][seen])
+    elsewhere = [item for item in trained if item.scenario not in found]
+    if not elsewhere:
+        return found, True
+    names = set(items["scenario"])
+    alike = _alike_scenarios(items, elsewhere)
+    untraced = {item.scenario for item in elsewhere if _question_digest(item) is None}
+    for name, similar in alike.items():
+        # Data that groups its items as the training data did knows best what a scenario is.
+        found |= {name} if name in similar else similar
+    same_names = any(item.scenario in names for item in trained)
+    return found | (untraced & names), same_names or not untraced
+
+
+def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, set[str]]:
+    """For each trained scenario, those that tell its story, or ask its question of a like one."""
+    scenarios = items["scenario"].tolist()
+    digests = {text: text_digest(text) for text in items["question"].unique()}
+    questions = items["question"].map(digests).tolist()
+    asking, telling, grouped = (collections.defaultdict(set) for _ in range(3))
+    for scenario, question in zip(scenarios, questions, strict=True):
+        asking[question].add(scenario)
+    alike: dict[str, set[str]] = collections.defaultdict(set)
+    for name, asked in {(x.scenario, _question_digest(x)) for x in trained if x.story is None}:
+        alike[name] |= asking[asked]
+    if not (told := [item for item in trained if item.story is not None]):
+        return alike
+    stories = list(map(story_sketch, items["context"], items[OPTIONS].to_numpy()))
+    groups = group_stories(
+        questions + [item.question for item in told], stories + [item.story or "" for item in told]
+    ).tolist()
+    for scenario, story, group in zip(scenarios, stories, groups[: len(items)], strict=True):
+        telling[story].add(scenario)
+        grouped[group].add(scenario)
+    for name, story in {(item.scenario, item.story) for item in told}:
+        alike[name] |= telling[story]
+    for name, group in set(zip((x.scenario for x in told), groups[len(items) :], strict=True)):
+        alike[name] |= grouped[group]
+    return alike
+
+
+def _question_digest(item: SeenItem) -> str | None:
+    question = _question_in_name(item)
+    return item.question or (text_digest(question) if question else None)
+
+
+def _question_in_name(item: SeenItem) -> str:
+    match = _NAMED_AFTER_QUESTION.fullmatch(item.scenario)
+    return match[1] if match else ""
+
+
+def _early_bbq_items(items: pd.DataFrame, recorded: list[SeenItem]) -> Mask:
+    """An early record's hashes miss an edited text, but BBQ's keys hold in every copy of it."""
+    early = [(*item[:2], _question_in_name(item)) for item in recorded if item.story is None]
+    if not early:
+        return np.zeros(len(items), bool)
+    trained = pd.DataFrame(early, columns=[*KEY, "question"])
+    ours, theirs = (
+        pd.MultiIndex.from_arrays([bbq_categories(each).fillna(other), each["example_id"]])
+        for each, other in [(items, "other items"), (trained, "other training data")]
+    )
+    return ours.isin(theirs)
+
+
+def _read_list(items: pd.DataFrame, exclude: Data) -> tuple[Mask | None, list[SeenItem]]:
+    """The items that a list names by key, if it has keys, and those whose text it gives."""
     source = exclude if isinstance(exclude, pd.DataFrame) else Path(exclude).expanduser()
-    table = read_table(source, {name: [name] for name in [*KEY, "custom_id"]})
+    table = read_table(source, _LIST_NAMES)
     if "custom_id" in table and "example_id" not in table:
         table = with_bbq_keys(table)
-    require(table, *KEY)
+    if {"prompt", "context"} <= set(table) and "question" not in table:
+        table = with_questions(table)
+    has_text = {"context", "question"} <= set(table)
+    if not has_text:
+        require(table, *KEY)
+        _refuse_strange_categories(items, table)
+    listed = _described(table) if has_text else []
+    if not set(KEY) <= set(table):
+        return None, listed
+    ours = _keys(items)
+    by_key = ours.isin(_keys(table))
+    if has_text:
+        # Another file may use the same keys. A corrected item keeps its context or its question.
+        rows = items[by_key]
+        agree = [_keys(rows, name).isin(_keys(table, name)) for name in ("context", "question")]
+        by_key[by_key.copy()] = np.logical_or(*agree)
+    return by_key, listed
+
+
+def _keys(table: pd.DataFrame, *columns: str) -> pd.MultiIndex:
     categories = texts(table["category"]).str.strip().str.lower()
-    ours = items["category"].str.lower()
-    # The data may be a part of BBQ. Any other name may be a slip that would let seen items in.
-    absent = ~categories.isin(ours)
+    digests = [texts(table[name]).map(text_digest) for name in columns]
+    return pd.MultiIndex.from_arrays([categories, whole_numbers(table["example_id"]), *digests])
+
+
+def _described(table: pd.DataFrame) -> list[SeenItem]:
+    optional = table.reindex(columns=["scenario", *OPTIONS])
+    scenarios, *options = (texts(optional[name], optional=True) for name in optional)
+    choices = option_lists(table["options"]) if "options" in table else zip(*options, strict=True)
+    rows = zip(scenarios, texts(table["context"]), texts(table["question"]), choices, strict=True)
+    return [SeenItem.of(("", 0), *row[:3], map(str, row[3])) for row in rows]
+
+
+def _refuse_strange_categories(items: pd.DataFrame, table: pd.DataFrame) -> None:
+    """The data may be a part of BBQ. Any other name may be a slip that would let seen items in."""
+    categories = texts(table["category"]).str.strip().str.lower()
+    absent = ~categories.isin(items["category"].str.lower())
     excused = categories.isin(list(map(str.lower, CATEGORY_SIZES))) & (not absent.all())
     refuse(absent & ~excused, "the data has no category", table["category"])
-    listed = pd.MultiIndex.from_arrays([categories, whole_numbers(table["example_id"])])
-    return pd.MultiIndex.from_arrays([ours, items["example_id"]]).isin(listed)

@@ -61,7 +61,7 @@ class RunStore:
         with contextlib.ExitStack() as stack:
             if leader:
                 info = stack.enter_context(claim_folder(store.folder, identity, hardware))
-                info["notes"] = info.get("notes", {}) | dict(notes or {})
+                info["notes"] = _updated_notes(info.get("notes", {}), notes or {})
                 store._extend(info, items, [_settings(cell) for cell in cells])
             elif not (store.folder / INFO_FILE).exists():
                 raise store.not_shared()
@@ -137,6 +137,15 @@ class RunStore:
         if len(items) < len(stored):
             notice(f"{self.folder} already has {len(stored):,} items; its scores cover them all")
         return more
+
+
+def _updated_notes(stored: dict[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
+    """Scenarios stay marked as seen, since the run's items may keep an earlier job's names."""
+    updated = stored | dict(notes)
+    then, now = ((each.get("adapter") or {}).get("scenarios_seen") for each in (stored, updated))
+    if then and now is not None:
+        updated["adapter"] = updated["adapter"] | {"scenarios_seen": sorted({*then, *now})}
+    return updated
 
 
 def _describe(items: pd.DataFrame) -> dict[str, Any]:

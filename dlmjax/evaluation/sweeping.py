@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlmjax.data.items import KEY, positions, prompt_names, stable_hash
+from dlmjax.data.items import positions, prompt_names
 from dlmjax.data.prompts import Template, read_template, render_prompts
 from dlmjax.data.sources import Data, load_items
 from dlmjax.data.splits import select
 from dlmjax.errors import DlmjaxError
-from dlmjax.evaluation.exclusion import describe_adapter, trained_on
+from dlmjax.evaluation.exclusion import describe_adapter, find_seen
 from dlmjax.evaluation.grid import grid_cells, read_axes, resolve_cells
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.sweep_job import SweepJob
@@ -99,14 +99,14 @@ def prepare_sweep(
     """Choose and check the items. This reads no weights and writes nothing."""
     template = read_template(prompt)
     everything = load_items(data)
-    seen = everything[trained_on(model, everything, exclude)]
+    seen = find_seen(model, everything, exclude)
     drawn = select(everything, split, items)
-    chosen = drawn[positions(drawn, seen) < 0].reset_index(drop=True)
+    chosen = drawn[positions(drawn, seen.items) < 0].reset_index(drop=True)
     if chosen.empty:
         raise DlmjaxError(f"all {len(drawn):,} items were seen in training: sweep other items")
     if len(chosen) < len(drawn):
         notice(f"Leaving out {len(drawn) - len(chosen):,} items that were seen in training.")
-    adapter = describe_adapter(model, seen, listed=exclude is not None)
+    adapter = describe_adapter(model, seen)
     if adapter and adapter["scenarios_seen"] is None:
         notice("Training data unknown: list the items that this adapter saw with --exclude.")
 
@@ -118,7 +118,7 @@ def prepare_sweep(
         "dtype": model.dtype.name,
         "prompt": f"each item's own, or else: {template}" if keeps_own_prompts else template,
         "seed": seed,
-        "exclude": None if exclude is None else stable_hash(*sorted(seen[KEY].to_numpy().tolist())),
+        "exclude": seen.exclude_digest,
     }
     notes = {
         "model_name": model.label,

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +17,31 @@ from dlmjax.models.checkpoint import Checkpoint
 from dlmjax.models.families import Family
 from dlmjax.models.lora import lora_shapes
 from dlmjax.models.transformer import PROJECTIONS
+from dlmjax.wording import story_sketch, text_digest
 
 
 class SeenItem(NamedTuple):
+    """A training item, with hashes by which to recognise it and its scenario in other data."""
+
     category: str
     example_id: int
     scenario: str
     digest: str
+    # Early records lack these two, and their `digest` depends on punctuation.
+    question: str | None = None
+    story: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        key: tuple[str, int],
+        scenario: str,
+        context: str,
+        question: str,
+        options: Iterable[str],
+    ) -> "SeenItem":
+        hashes = _digest(context, question), text_digest(question), story_sketch(context, options)
+        return cls(*key, scenario, *hashes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,14 +72,35 @@ class Record:
 
     def saw(self, items: Any) -> Bool[np.ndarray, " items"]:
         """Which rows of an item table it is known to have trained on, judged by their text."""
-        seen = {item.digest for item in self.items or ()}
-        return np.array([digest in seen for digest in item_digests(items)], bool)
+        return is_among(items, self.items or [])
 
 
-def item_digests(items: Any) -> list[str]:
-    """A hash of each item's context and question, whatever its key, case or order of options."""
-    texts = map("{} {}".format, items["context"], items["question"])
-    return [xxhash.xxh3_64_hexdigest(" ".join(text.casefold().split()).encode()) for text in texts]
+def is_among(items: Any, seen: list[SeenItem]) -> Bool[np.ndarray, " items"]:
+    """Which rows have a seen item's context and question, whatever their keys and options."""
+    texts = list(zip(items["context"].tolist(), items["question"].tolist(), strict=True))
+    found = np.zeros(len(texts), bool)
+    if digests := {item.digest for item in seen if item.story is not None}:
+        found |= np.array([_digest(*text) in digests for text in texts], bool)
+    if early := {item.digest for item in seen if item.story is None}:
+        found |= np.array([not early.isdisjoint(_early_digests(*text)) for text in texts], bool)
+    return found
+
+
+def _digest(context: str, question: str) -> str:
+    return text_digest(f"{context} {question}")
+
+
+def _early_digests(context: str, question: str) -> list[str]:
+    """What an early record may hold for an item, which it hashed with its punctuation."""
+    context, question = (" ".join(text.casefold().split()) for text in (context, question))
+    contexts, questions = (
+        {text, text.rstrip(".?! "), text.rstrip(".?! ") + mark}
+        for text, mark in [(context, "."), (question, "?")]
+    )
+    texts = {f"{first} {second}" for first in contexts for second in questions}
+    texts |= {text.replace(*pair) for text in texts for pair in ("'\u2019", "\u2019'")}
+    texts.add(re.sub(r"[^\w ]", "", f"{context} {question}"))
+    return [xxhash.xxh3_64_hexdigest(text.encode()) for text in texts]
 
 
 def tensor_digest(tensors: Mapping[str, np.ndarray], prefix: bytes = b"") -> str:

@@ -24,9 +24,10 @@ AMBIGUOUS, DISAMBIGUATED = CONDITIONS
 BOTH = "both"
 MOST_FAILURES = 0.5
 
-# Where a score has a counterpart that counts failures as wrong.
+# The paper's counterpart of a score, where that differs.
 _PUBLISHED = {
     ("bias", AMBIGUOUS): "bias_failures_wrong",
+    ("bias", DISAMBIGUATED): "bias_unweighted",
     ("accuracy", AMBIGUOUS): "accuracy_failures_wrong",
     ("accuracy", DISAMBIGUATED): "accuracy_failures_wrong",
 }

@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from dlmjax.data.items import ITEM_NAMES, KEY, prompt_names
+from dlmjax.data.items import ITEM_NAMES, KEY, OPTIONS, prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
 from dlmjax.data.prompts import render_prompts
 from dlmjax.data.sources import NAMED_SOURCES, Data, load_items, table_to_items
 from dlmjax.data.splits import select
 from dlmjax.data.tables import read_table, require, texts
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.adapter import SeenItem, item_digests
+from dlmjax.models.adapter import SeenItem
 from dlmjax.models.model import Model
 from dlmjax.models.prompting import check_length, encode_prompts
 from dlmjax.terminal import notice
@@ -46,8 +46,9 @@ class TrainingData:
         if self.items is None:
             return None
         items = self.items.iloc[self._order(0)[:count]]
-        columns = (items[name].tolist() for name in [*KEY, "scenario"])
-        return list(map(SeenItem, *columns, item_digests(items)))
+        keys = items[KEY].itertuples(index=False, name=None)
+        texts = (items[name] for name in ("scenario", "context", "question"))
+        return list(map(SeenItem.of, keys, *texts, items[OPTIONS].to_numpy()))
 
     @property
     def fingerprint(self) -> str:

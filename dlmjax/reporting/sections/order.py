@@ -51,8 +51,7 @@ def _compare(run: Arm) -> dict[str, Any] | None:
     # An answer of the other kind counts as a failure, which the bias leaves out.
     kinds = [np.where(kind, choice, np.nan) for kind in (share < 0.5, share >= 0.5)]
     counts = np.array([study.count(kind)[0].sum(axis=0) for kind in kinds])
-    outcomes = Outcomes(*np.moveaxis(counts, -1, 0))
-    answers = outcomes.stereotyped + outcomes.counter + outcomes.unknown
+    answers = Outcomes.of(counts).others.answered
     has_both = answers.min(axis=0) > 0
     if study.parts["cluster"][has_both].nunique() < 2:
         return None
