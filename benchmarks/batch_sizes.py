@@ -7,12 +7,13 @@ import h200
 import jax
 import numpy as np
 
+import dlmjax
 from dlmjax.models.config import Config
 from dlmjax.models.transformer import KeyValues
 from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
 
 CANVAS = 424
-TOKENS = [256, 512, 1024, 2048, 4096, 8192, 16384]
+TOKENS = [512, 1024, 2048, 4096, 8192, 16384]
 # The tokens that a step runs of each row. All but the exact step read a cache of the canvas.
 STEPS = {"exact": CANVAS, "dual cache, block 32": 32, "dual cache, block 8": 8, "causal": 1}
 
@@ -35,6 +36,7 @@ def microseconds_per_token(config: Config, rows: int, span: int) -> float:
 
 
 def main() -> None:
+    dlmjax.configure()
     print("| µs per token and layer, by tokens in a batch |", " | ".join(map(str, TOKENS)), "|")
     print("|---" * (1 + len(TOKENS)) + "|")
     for name, config in [("LLaDA-8B", LLADA_8B), ("Dream-7B", DREAM_7B)]:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dlmjax.models import devices
-from dlmjax.models.batch_limits import _GPU as GPU_LIMITS
-from dlmjax.models.batch_limits import BatchLimits, batch_limits
+from dlmjax.models.batch_limits import GPU_LIMITS, BatchLimits, batch_limits
 from dlmjax.models.batch_sizer import MEMORY_SHARE, BatchSizer
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import row_shards
