@@ -16,6 +16,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax._src import config as jax_config
 from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental import topologies
 from jax.extend import core
@@ -182,6 +183,7 @@ def _as_if_on(on: Mesh) -> Iterator[None]:
             check_compute_capability=lambda needed: float(needed) <= 9,
         ),
         jax.sharding.use_abstract_mesh(on.abstract_mesh),
+        jax_config.enable_compilation_cache(False),  # it cannot load these programs
     ):
         yield
 

@@ -70,10 +70,10 @@ def scores_end_tokens(rule: Rule, vocab_size: int) -> bool:
     masked, index, state, params, probs = _first_step(rule, vocab_size)
 
     def score(end_ids: Any, *arrays: Any) -> Any:
-        masked, index, steps, key, params, state, tokens, probs = arrays
-        return rule.score(Step(masked, index, steps, key, params, state, end_ids, tokens, probs))
+        masked, index, steps, key, params, state, probs = arrays
+        return rule.score(_seeing(Step(masked, index, steps, key, params, state, end_ids), probs))
 
-    arrays = masked, index, np.int32(BLOCK), jax.random.key(0), params, state, probs.argmax(-1)
+    arrays = masked, index, np.int32(BLOCK), jax.random.key(0), params, state
     jaxpr = jax.make_jaxpr(score)(np.array([0]), *arrays, probs).jaxpr
     return any(var is jaxpr.invars[0] for equation in jaxpr.eqns for var in equation.invars)
 
@@ -107,7 +107,7 @@ def _decide(
     if not schedule.needs_model:
         hint = " (a schedule sees the model's output only with needs_model=True)"
         _checked("count", schedule.count, hint)(step)
-    step = step.replace(tokens=probs.argmax(-1), probs=probs)
+    step = _seeing(step, probs)
     scores = _checked("score", rule.score)(step)
     step = step.replace(rank=rank_masked(scores, masked))
     commit = scheduled(step, Schedule(_checked("count", schedule.count)), params)
@@ -121,6 +121,13 @@ def _decide(
     if before != after:
         raise DlmjaxError(f"`update` must return a state like `init`'s, {before}, not {after}")
     return scores, decision
+
+
+def _seeing(step: Step, probs: Any) -> Step:
+    entropy = jax.scipy.special.entr(probs).sum(-1)
+    return step.replace(
+        tokens=probs.argmax(-1), probs=probs, confidence=probs.max(-1), entropy=entropy
+    )
 
 
 def _checked(part: str, function: Callable[[Step], Any], hint: str = "") -> Callable[[Step], Any]:

@@ -1,61 +1,124 @@
-"""Top-p, top-k and drawing a token, in passes over the vocabulary that never sort it."""
+"""Drawing one position's token, and the probabilities that rules rank it by."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-Vocab = Float[Array, " vocab"]
-Scalar = Float[Array, ""]
+from dlmjax.models.config import Config
+from dlmjax.sampling.truncation import Cutoff, TopK, find_cutoff
+from dlmjax.sampling.vocabulary import GROUP, Scalar, Token, Tokens, first_past, sums
 
-_GROUP = 128
+
+class Softmax(NamedTuple):
+    """Of the logits at a temperature, over the tokens that `cutoff` keeps. Not normalised."""
+
+    top: Scalar
+    """Subtracted from the logits, so that the exponentials stay in range."""
+    temperature: Scalar
+    cutoff: Cutoff | None
+
+    def log_weights(self, tokens: Tokens) -> Float[Array, "*tokens"]:
+        scaled = (tokens.logits - self.top) / self.temperature
+        return jnp.where(self.cutoff.keeps(tokens), scaled, -jnp.inf) if self.cutoff else scaled
 
 
-def nucleus(
-    probs: Vocab, top_p: Scalar, top_k: Int[Array, ""] | None = None
-) -> Bool[Array, " vocab"]:
-    """The smallest set of likeliest tokens whose mass exceeds `top_p`; ties go to the lowest id.
+class Draw(NamedTuple):
+    token: Token
+    log_prob: Scalar
+    """Of the draw, which is 0 if it was not random."""
+    token_prob: Scalar
+    """The token's probability in the distribution to rank by, with its end tokens."""
+    probs: Float[Array, " vocab"]
+    """The distribution to rank by. It costs a pass only if a rule reads it."""
+    confidence: Scalar
+    entropy: Scalar
+    is_finite: Bool[Array, ""]
 
-    Of those, none is kept that is less likely than the `top_k`-th.
+
+def draw(
+    logits: Float[Array, " vocab"],
+    uniform: Scalar,
+    committed: Token,
+    config: Config,
+    *,
+    temperature: Scalar,
+    top_p: Scalar | None,
+    top_k: Int[Array, ""] | None,
+    top_k_bound: int,
+    tempered_confidence: Bool[Array, ""],
+    end_tokens_last: Bool[Array, ""],
+) -> Draw:
+    """Draw any token but the mask, by inverting the distribution function at `uniform`.
+
+    `confidence` is in the `committed` token, or in the drawn one if that is negative. `top_k`
+    needs a `top_p`, which may be 1, and does not exceed `top_k_bound`.
     """
-    top_p = jnp.where(top_p < 1, top_p, jnp.inf)  # rounding can take the whole mass past 1
+    vocab, is_greedy = Tokens.in_groups(logits), temperature == 0
+    temperature = jnp.where(is_greedy, 1, temperature)
 
-    # Positive floats order like their bits, so the least probability kept is found bit by bit.
-    def try_bit(bits: Array, bit: Array) -> tuple[Array, None]:
-        floor = jax.lax.bitcast_convert_type(bits | bit, jnp.float32)
-        enough = jnp.where(probs >= floor, probs, 0).sum() > top_p
+    def without(
+        ids: tuple[Token | int, ...], tokens: Tokens, applies: Array | bool = True
+    ) -> Tokens:
+        listed = sum((tokens.ids == each for each in ids), jnp.zeros_like(tokens.ids)) > 0
+        return tokens._replace(logits=jnp.where(listed & applies, -jnp.inf, tokens.logits))
+
+    masks, ends = (config.mask_id,), config.end_ids
+    peaks = jax.lax.stop_gradient(without(masks, vocab).logits).max(-1)
+    peaks = jax.lax.optimization_barrier(peaks)  # or each use would make its own pass
+    group, best = peaks.argmax(), peaks.max()
+    likeliest = group * GROUP + without(masks, vocab.groups(group)).logits.argmax()
+    top = jax.lax.stop_gradient(jnp.maximum(best, logits[config.mask_id]))
+
+    cutoff = None
+    if top_p is not None:
+        largest = None
         if top_k is not None:
-            enough |= jnp.sum(probs >= floor) >= top_k
-        return jnp.where(enough, bits | bit, bits), None
+            with_mask = peaks.at[config.mask_id // GROUP].set(jnp.inf)
+            largest = TopK(top_k, jax.lax.top_k(with_mask, min(top_k_bound + 1, peaks.size))[1])
+        cutoff = find_cutoff(vocab, top, temperature, top_p, largest)
+        # Where only the mask token is kept, the likeliest other token is taken.
+        is_greedy |= ~cutoff.keeps(Tokens(likeliest, best))
+    drawing = Softmax(best, temperature, cutoff)
+    ranking = Softmax(
+        top,
+        jnp.where(tempered_confidence, temperature, 1),
+        cutoff and cutoff.only_if(tempered_confidence),
+    )
 
-    bits, _ = jax.lax.scan(try_bit, jnp.int32(0), 1 << jnp.arange(29, -1, -1, dtype=jnp.int32))
-    floor = jax.lax.bitcast_convert_type(bits, jnp.float32)
-    above, tied = probs > floor, probs == floor
-    last_tie = first_past(jnp.where(tied, probs, 0), top_p - jnp.where(above, probs, 0).sum())
-    return above | (tied & (jnp.arange(probs.size) <= last_tie)) | (floor == 0)
+    def draw_weights(tokens: Tokens) -> Float[Array, "*tokens"]:
+        return jnp.exp(drawing.log_weights(without(masks, tokens)))
 
+    def entropy_terms(tokens: Tokens) -> tuple[Float[Array, "*tokens"], Float[Array, "*tokens"]]:
+        logs = ranking.log_weights(tokens)
+        return jnp.exp(logs), jnp.exp(logs) * jnp.where(logs > -jnp.inf, logs, 0)
 
-def draw_token(logits: Vocab, temperature: Scalar, uniform: Scalar) -> Int[Array, ""]:
-    """Inverts the distribution function, so one random number serves the whole vocabulary."""
-    gap = logits - logits.max()
-    greedy = temperature == 0
-    weights = jnp.where(greedy, gap == 0, jnp.exp(gap / jnp.where(greedy, 1, temperature)))
-    return first_past(weights, jnp.where(greedy, 0, uniform), relative=True)
+    # Some tokens are added afterwards. The end tokens, so that one pass serves the draw and the
+    # ranking; and the likeliest, in whose rounding the small terms would otherwise be lost.
+    others = entropy_terms(without((*ends, likeliest), vocab))
+    by_group, *of_others = sums(draw_weights(vocab), *others)
+    group, rest = first_past(by_group, uniform * by_group.sum())
+    sampled = group * GROUP + first_past(draw_weights(vocab.groups(group)), rest)[0]
+    token = jnp.where(is_greedy, likeliest, sampled)
+    log_total = jnp.log(jnp.where(is_greedy, 1, by_group.sum()))
 
-
-def first_past(weights: Vocab, target: Scalar, relative: bool = False) -> Int[Array, ""]:
-    """The first index at which the running sum exceeds `target`, or that share of the total.
-
-    It finds the group, then the index within it, since a long running sum is slow and drifts.
-    """
-    groups = jnp.pad(weights, (0, -weights.size % _GROUP)).reshape(-1, _GROUP)
-    sums = groups.sum(-1)
-    group, rest = _search(sums, target * sums.sum() if relative else target)
-    return group * _GROUP + _search(groups[group], rest)[0]
-
-
-def _search(weights: Float[Array, " n"], target: Scalar) -> tuple[Int[Array, ""], Scalar]:
-    """Never lands on a weight of 0, even when rounding puts `target` past the total."""
-    running, indices = jnp.cumsum(weights), jnp.arange(weights.size)
-    last = jnp.where(weights > 0, indices, 0).max()
-    index = jnp.where((running > target) & (weights > 0), indices, last).min()
-    return index, target - (running[index] - weights[index])
+    end_tokens, first = vocab.at(jnp.array(ends, jnp.int32)), vocab.at(likeliest)
+    small = jnp.stack(of_others).sum(-1)
+    words = small + jnp.stack(entropy_terms(without(ends, first)))
+    small += jnp.stack(entropy_terms(without((likeliest,), end_tokens))).sum(-1)
+    with_ends = small + jnp.stack(entropy_terms(first))
+    drew_word = (end_tokens.ids != token).all()
+    drops_ends = end_tokens_last & (committed < 0) & drew_word & (words[0] > 0)
+    total, weighted_logs = jnp.where(drops_ends, words, with_ends)
+    ranked = vocab.at(jnp.where(committed < 0, token, committed))
+    weights = jnp.exp(ranking.log_weights(without(ends, vocab, drops_ends)))
+    return Draw(
+        token=token,
+        log_prob=jnp.where(is_greedy, 0, drawing.log_weights(vocab.at(token)) - log_total),
+        token_prob=jnp.exp(ranking.log_weights(vocab.at(token))) / with_ends[0],
+        probs=weights.ravel()[: logits.size] / total,
+        confidence=jnp.exp(ranking.log_weights(ranked)) / total,
+        entropy=jnp.log(total) - weighted_logs / total,
+        is_finite=jnp.isfinite(best) & jnp.isfinite(top),
+    )

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 _LATER: Any = None
@@ -33,15 +32,9 @@ class Step:
     """After `score`: 0 for the masked position that comes first, 1 for the next, and so on."""
     commit: Bool[Array, " block"] = _LATER
     """After `count`: the positions that this step commits."""
-
-    @property
-    def confidence(self) -> Float[Array, " block"]:
-        """The probability of each of `tokens`."""
-        return jnp.take_along_axis(self.probs, self.tokens[:, None], axis=-1)[:, 0]
-
-    @property
-    def entropy(self) -> Float[Array, " block"]:
-        return -jnp.sum(self.probs * jnp.log(jnp.where(self.probs > 0, self.probs, 1)), axis=-1)
+    confidence: Float[Array, " block"] = _LATER
+    """The probability of each of `tokens`."""
+    entropy: Float[Array, " block"] = _LATER
 
     def replace(self, **changes: Any) -> "Step":
         return dataclasses.replace(self, **changes)

@@ -31,7 +31,8 @@ class Program:
     names: tuple[str, str]
     """A function that now reads other values is the same object, but has a new name."""
     truncates: bool
-    has_top_k: bool
+    top_k_bound: int
+    rounds_confidence: bool
     guided: bool
     thresholded: bool
     cache: str | None
@@ -47,7 +48,8 @@ class Program:
             schedule=schedule.found,
             names=(rule.base, schedule.base),
             truncates=cell.top_p < 1 or cell.top_k is not None,
-            has_top_k=cell.top_k is not None,
+            top_k_bound=max(64, 1 << (cell.top_k - 1).bit_length()) if cell.top_k else 0,
+            rounds_confidence=cell.confidence_dtype == "bfloat16",
             guided=cell.cfg_scale > 0,
             thresholded=cell.threshold is not None,
             cache=cell.cache,
@@ -86,7 +88,6 @@ class Knobs(NamedTuple):
     threshold: Float[Array, "*rows"]
     end_tokens_last: Bool[Array, "*rows"]
     tempered_confidence: Bool[Array, "*rows"]
-    rounds_confidence: Bool[Array, "*rows"]
     stop_at_end: Bool[Array, "*rows"]
     rule_params: dict[str, Float[Array, "*rows"]]
     schedule_params: dict[str, Float[Array, "*rows"]]
@@ -125,7 +126,6 @@ def fresh_row(cell: Sampler, mask_id: int) -> Row:
         "threshold": np.float32(cell.threshold or math.inf),
         "end_tokens_last": np.bool_(cell.end_tokens_last),
         "tempered_confidence": np.bool_(cell.tempered_confidence),
-        "rounds_confidence": np.bool_(cell.confidence_dtype == "bfloat16"),
         "stop_at_end": np.bool_(cell.stop_at_end),
         "rule_params": jax.tree.map(np.float32, rule.params),
         "schedule_params": jax.tree.map(np.float32, schedule.params),

@@ -1,16 +1,17 @@
 """One denoising step of one row, given the logits of its block."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import entr
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from dlmjax.models.config import Config
 from dlmjax.sampling.decide import Flags, conclude, initial_state, rank_masked, scheduled
-from dlmjax.sampling.draw import draw_token, nucleus
+from dlmjax.sampling.draw import Draw, draw
 from dlmjax.sampling.protocol import Step
 from dlmjax.sampling.rows import GIVEN, UNCOMMITTED, Knobs, Program, Row
-
-Logits = Float[Array, "block vocab"]
 
 _RULE_STREAM, _TOKEN_STREAM, _ORDER_STREAM = range(3)
 
@@ -33,15 +34,21 @@ def denoise(
     with jax.named_scope("draw"):
         uniform = jax.random.uniform(_key(row, step.index, _TOKEN_STREAM), positions.shape)
         here = slice(None) if asked is None else asked
-        drawn, scoring_logits = _draw(logits, uniform[here], row.knobs, program, config)
+        committed = jnp.where(step.masked, -1, old_tokens)
+        drawn = _draw(logits, uniform[here], committed[here], row.knobs, program, config)
         if asked is not None:
             slots = jnp.zeros_like(positions).at[asked].set(jnp.arange(asked.size))
-            drawn, scoring_logits = drawn[slots], scoring_logits[slots]
-        step = step.replace(tokens=jnp.where(step.masked, drawn, old_tokens))
+            drawn = jax.tree.map(lambda x: x[slots], drawn)
+        step = step.replace(
+            tokens=jnp.where(step.masked, drawn.token, old_tokens),
+            probs=drawn.probs,
+            confidence=drawn.confidence,
+            entropy=drawn.entropy,
+        )
     with jax.named_scope("choose"):
-        step, scores_ok = _rank(row, step, scoring_logits, program)
+        step, scores_ok = _rank(row, step, program)
         if program.thresholded:
-            commit = _confident(step, scoring_logits, row.knobs)
+            commit = _confident(step, drawn.token_prob, row.knobs)
         else:
             commit = scheduled(step, program.schedule, row.knobs.schedule_params)
         commit, remask, state = conclude(step, commit, program.rule)
@@ -54,7 +61,7 @@ def denoise(
         commit_step=row.commit_step.at[positions].set(new_steps),
         state=state,
         forwards=row.forwards + 1,
-        finite=jnp.isfinite(logits.sum()) & scores_ok,
+        finite=drawn.is_finite.all() & scores_ok,
     )
     return _move_on(row, step, program)
 
@@ -85,38 +92,39 @@ def _next_step_with_work(row: Row, masked: Flags, program: Program, config: Conf
 
 
 def _draw(
-    logits: Logits, uniform: Float[Array, " block"], knobs: Knobs, program: Program, config: Config
-) -> tuple[Int[Array, " block"], Logits]:
-    """The drawn tokens, and the logits of the distribution that positions are scored on."""
-    tempered = logits / jnp.where(knobs.temperature > 0, knobs.temperature, 1)
-    is_mask = jnp.arange(config.vocab_size) == config.mask_id
-    drawable, temperature = jnp.where(is_mask, -jnp.inf, logits), knobs.temperature
-    if program.truncates:
-        kept = jax.vmap(nucleus, (0, None, None))(
-            jax.nn.softmax(tempered), knobs.top_p, knobs.top_k
-        )
-        tempered = jnp.where(kept, tempered, -jnp.inf)
-        # Where only the mask token is kept, the likeliest other token is taken.
-        has_choice = jnp.any(kept & ~is_mask, axis=-1)
-        drawable = jnp.where(kept | ~has_choice[:, None], drawable, -jnp.inf)
-        temperature = jnp.where(has_choice, temperature, 0)
-    drawn = jax.vmap(draw_token)(drawable, jnp.broadcast_to(temperature, uniform.shape), uniform)
-    return drawn, jnp.where(knobs.tempered_confidence, tempered, logits)
+    logits: Float[Array, "block vocab"],
+    uniform: Float[Array, " block"],
+    committed: Int[Array, " block"],
+    knobs: Knobs,
+    program: Program,
+    config: Config,
+) -> Draw:
+    at_position = functools.partial(
+        draw,
+        config=config,
+        temperature=knobs.temperature,
+        top_p=knobs.top_p if program.truncates else None,
+        top_k=knobs.top_k,
+        top_k_bound=program.top_k_bound,
+        tempered_confidence=knobs.tempered_confidence,
+        end_tokens_last=knobs.end_tokens_last & program.rule.needs_model,
+    )
+    drawn = jax.vmap(at_position)(logits, uniform, committed)
+    if program.rounds_confidence:
+        drawn = drawn._replace(token_prob=_rounded(drawn.token_prob))
+    if program.rounds_confidence and program.rule.needs_model:
+        probs, confidence = _rounded(drawn.probs), _rounded(drawn.confidence)
+        drawn = drawn._replace(probs=probs, confidence=confidence, entropy=entr(probs).sum(-1))
+    return drawn
 
 
-def _rank(row: Row, step: Step, logits: Logits, program: Program) -> tuple[Step, Bool[Array, ""]]:
-    """The step with its `probs` and `rank`, and whether the rule's scores were usable."""
+def _rank(row: Row, step: Step, program: Program) -> tuple[Step, Bool[Array, ""]]:
+    """The step with its `rank`, and whether the rule's scores were usable."""
     knobs, rule = row.knobs, program.rule
-    rounds = knobs.rounds_confidence & rule.needs_model
-    ends_last = knobs.end_tokens_last & rule.needs_model
-    held_back = ends_last & jnp.isin(step.tokens, step.end_ids)
-    # Top-p may leave a position nothing but end tokens. It is then held back, or not masked.
-    is_end = jnp.isin(jnp.arange(logits.shape[-1]), step.end_ids)
-    removed = (ends_last & step.masked & ~held_back)[:, None] & is_end
-    probs = jax.nn.softmax(jnp.where(removed, -jnp.inf, logits))
-    step = step.replace(probs=_rounded(probs, rounds))
-
-    scores = _rounded(jnp.asarray(rule.score(step), jnp.float32), rounds)
+    held_back = knobs.end_tokens_last & rule.needs_model & jnp.isin(step.tokens, step.end_ids)
+    scores = jnp.asarray(rule.score(step), jnp.float32)
+    if program.rounds_confidence and rule.needs_model:
+        scores = _rounded(scores)
     scores_ok = jnp.all(jnp.isfinite(scores) | ~step.masked)
     # Adding Gumbel noise and taking the best n draws n positions without replacement.
     gumbel = jax.random.gumbel(_key(row, step.index, _ORDER_STREAM), scores.shape)
@@ -124,10 +132,9 @@ def _rank(row: Row, step: Step, logits: Logits, program: Program) -> tuple[Step,
     return step.replace(rank=rank_masked(scores, step.masked)), scores_ok
 
 
-def _confident(step: Step, logits: Logits, knobs: Knobs) -> Flags:
+def _confident(step: Step, drawn_prob: Float[Array, " block"], knobs: Knobs) -> Flags:
     """The positions that pass the threshold, end tokens among them, or else the best one."""
-    confidence = step.replace(probs=jax.nn.softmax(logits)).confidence
-    passing = step.masked & (_rounded(confidence, knobs.rounds_confidence) >= knobs.threshold)
+    passing = step.masked & (drawn_prob >= knobs.threshold)
     return jnp.where(passing.any(), passing, step.masked & (step.rank == 0))
 
 
@@ -151,6 +158,6 @@ def _move_on(row: Row, step: Step, program: Program) -> Row:
     )
 
 
-def _rounded(x: Array, to_bfloat16: Bool[Array, ""]) -> Array:
+def _rounded(x: Array) -> Array:
     # XLA may drop a cast there and back, but not this.
-    return jnp.where(to_bfloat16, jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7), x)
+    return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
