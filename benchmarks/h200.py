@@ -26,13 +26,14 @@ from dlmjax.models.config import Config
 from dlmjax.models.mesh import make_mesh, weight_sharding
 from dlmjax.models.transformer import Transformer
 from dlmjax.models.weights import abstract_transformer, named_parameters
+from dlmjax.workflows.plan_machine import H200_BANDWIDTH as BANDWIDTH
+from dlmjax.workflows.plan_machine import H200_MATMUL_RATE as MATMUL_RATE
+from dlmjax.workflows.plan_machine import H200_MEMORY as MEMORY
 
-MEMORY = 151_397_597_184
-# Rates that others have measured on an H200, in bfloat16 FLOP/s and bytes/s.
-MATMUL_RATE, BANDWIDTH = 790e12, 4.3e12
 # Guesses, in FLOP/s and seconds.
 ATTENTION_RATE, LAUNCH = 400e12, 2e-6
 
+_AS_CONFIGURED = {"xla_gpu_enable_triton_gemm": False}  # by `dlmjax.configure`
 _DEVICE = {
     "core_count": 132,
     "fpus_per_core": 128,
@@ -200,7 +201,8 @@ def _compile(call: Any, inputs: list[Any], on: Mesh) -> Stage:
     donated = (1 + np.flatnonzero(call.params.get("donated_invars", ()))).tolist()
     # A call without inputs would otherwise be compiled for the local device.
     anchor = abstract(np.int32(0), on)
-    compiled = jax.jit(run, donate_argnums=donated).lower(anchor, *inputs).compile()
+    jitted = jax.jit(run, donate_argnums=donated, keep_unused=True, compiler_options=_AS_CONFIGURED)
+    compiled = jitted.lower(anchor, *inputs).compile()
     return Stage(call.params.get("name", call.primitive.name), compiled)
 
 
