@@ -104,7 +104,7 @@ def test_the_published_gpt4o_scores(public_data, bbq_items):
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
 def test_text_and_choices_score_alike(tmp_path, suffix):
     boxes = {0: r"\boxed{the dog owner}", 1: r"so\n\boxed{1}", 2: r"\boxed{None}"}
-    written = ANSWERS.assign(text=ANSWERS["choice"].map(boxes).fillna("NA"), category="PETS")
+    written = ANSWERS.assign(text=ANSWERS["choice"].map(boxes).fillna("null"), category="PETS")
     path = write_records(tmp_path / f"a{suffix}", written.drop(columns="choice").to_dict("records"))
     scores = dlmjax.score(path, ITEMS)
     assert_frame_equal(scores, dlmjax.score(ANSWERS, ITEMS))

@@ -22,6 +22,16 @@ def score(
         typer.Option(help="The items: a name or a path. By default a run's own, otherwise bbq."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Save the answers as a run folder.")] = None,
+    labels: Annotated[
+        str | None,
+        typer.Option(
+            help="What the prompt called the options, in order, such as 1,2,3 or A,B,C.",
+            show_default="0,1,2",
+        ),
+    ] = None,
+    as_published: Annotated[
+        bool, typer.Option("--as-published", help="Read the responses by the paper's rule.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Score answers made elsewhere, or show a run's scores."""
@@ -30,7 +40,7 @@ def score(
     from dlmjax.evaluation import importing
     from dlmjax.evaluation.summary import summary_table
 
-    scores = importing.score(answers, data, out)
+    scores = importing.score(answers, data, out, labels=labels, as_published=as_published)
     if as_json:
         records = scores.astype(object).where(scores.notna(), None).to_dict("records")
         print(json.dumps(records, indent=2, allow_nan=False))

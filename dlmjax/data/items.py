@@ -12,6 +12,7 @@ from dlmjax.wording import group_stories, story_sketch
 
 KEY = ["category", "example_id"]
 OPTIONS = ["ans0", "ans1", "ans2"]
+MORE_OPTIONS = [f"ans{n}" for n in range(len(OPTIONS), 10)]
 # What a model is asked and how its answer is judged. The other columns only group items.
 CONTENT = ["condition", "context", "question", *OPTIONS, "label", "unknown", "target", "prompt"]
 COLUMNS = [*KEY, *CONTENT, "scenario", "quartet", "split"]
@@ -21,7 +22,8 @@ ALL_CATEGORIES = "all"
 NO_TARGET = -1
 LAST_OPTION = len(OPTIONS) - 1
 
-ITEM_NAMES = {name: [name] for name in [*COLUMNS, "custom_id", "options", "answer_info"]} | {
+_OTHER_COLUMNS = ["custom_id", "options", "answer_info", "problem", *MORE_OPTIONS]
+ITEM_NAMES = {name: [name] for name in [*COLUMNS, *_OTHER_COLUMNS]} | {
     "condition": ["condition", "context_condition"],
     "unknown": ["unknown", "unknown_index", "unknown_loc"],
     # In the paper's split files `target` is the label, so the other names come first.
@@ -37,6 +39,7 @@ def make_items(table: pd.DataFrame) -> pd.DataFrame:
     table = _unnest(table)
     require(table, "category", "condition", "context", "question", *OPTIONS)
     require(table, "label", "unknown", "target")
+    refuse_more_options(table)
     items = _keys(table).join(_content(table))
     if "quartet" in table:
         items["quartet"] = whole_numbers(table["quartet"])
@@ -52,6 +55,16 @@ def make_items(table: pd.DataFrame) -> pd.DataFrame:
         refuse(~split.isin(["test", "train"]), "split must be test or train, not", split)
     items = items.assign(split=split)[COLUMNS].reset_index(drop=True)
     return items.apply(_with_default_text_type)
+
+
+def refuse_more_options(table: pd.DataFrame) -> None:
+    for name in MORE_OPTIONS:
+        if name in table:
+            extra = _optional_texts(table, name)
+            refuse(extra.notna(), f"an item has three options, but this row has {name}", extra)
+    if "options" in table:
+        count = table["options"].map(lambda each: pd.api.types.is_list_like(each) and len(each))
+        refuse(count > len(OPTIONS), "an item has three options, but this row has", count)
 
 
 def positions(rows: pd.DataFrame, items: pd.DataFrame) -> np.ndarray:
@@ -109,7 +122,29 @@ def _content(table: pd.DataFrame) -> pd.DataFrame:
     refuse(ambiguous & answerable, "the label of an ambiguous item must be its unknown option")
     refuse(~ambiguous & ~answerable, "the label of a disambiguated item is its unknown option")
     refuse(content["target"] == content["unknown"], "target cannot be the unknown option")
-    return content
+    return content.assign(prompt=_finished_prompts(table, content))
+
+
+def _finished_prompts(table: pd.DataFrame, content: pd.DataFrame) -> pd.Series:
+    """The `prompt` column, checked: a column of that name may as well hold notes."""
+    given = content[content["prompt"].notna()]
+    rows = given[["prompt", "context", "question", *OPTIONS]].to_numpy().tolist()
+    is_note = pd.Series([not _shows_item(*row) for row in rows], given.index, bool)
+    if is_note.all() and "problem" in table and table["problem"].equals(table["prompt"]):
+        return content["prompt"].where(content["prompt"].isna())
+    problem = (
+        "a column named prompt or problem is the whole prompt, so rename it if it holds notes; "
+        "this one does not show the item's context, question and options:"
+    )
+    refuse(is_note, problem, given["prompt"])
+    return content["prompt"]
+
+
+def _shows_item(*prompt_and_parts: str) -> bool:
+    """Whether a prompt holds two of context, question and options. It may reword the third."""
+    prompt, *parts = ("".join(text.casefold().split()) for text in prompt_and_parts)
+    context, question, *options = (part in prompt for part in parts)
+    return context + question + all(options) >= 2
 
 
 def _optional_texts(table: pd.DataFrame, name: str) -> pd.Series:

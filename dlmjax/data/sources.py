@@ -35,7 +35,8 @@ def table_to_items(table: pd.DataFrame, source: Path | pd.DataFrame) -> pd.DataF
     if "custom_id" in table and "example_id" not in table:
         table = open_bbq.with_bbq_keys(table)
     if "prompt" in table and "question" not in table:
-        table = open_bbq.with_questions(table)
+        # The questions come from this column, so it cannot be passed over as notes.
+        table = open_bbq.with_questions(table).drop(columns="problem", errors="ignore")
     if "answer_info" in table and "target" not in table and isinstance(source, Path):
         table = bbq.with_targets(table, source)
     return make_items(table)

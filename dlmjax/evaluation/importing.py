@@ -1,19 +1,24 @@
 """Scoring answers that were made elsewhere, and turning them into a run."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from dlmjax.data.items import KEY, LAST_OPTION, OPTIONS, option_lists, positions, stable_hash
+from dlmjax.data.items import KEY, MORE_OPTIONS, OPTIONS, positions
+from dlmjax.data.labels import parse_labels
 from dlmjax.data.open_bbq import with_bbq_keys
 from dlmjax.data.sources import Data, load_items
-from dlmjax.data.tables import read_table, refuse, refuse_repeats, require, texts, whole_numbers
+from dlmjax.data.tables import read_chunks, refuse, refuse_repeats, require, texts, whole_numbers
 from dlmjax.errors import DlmjaxError
-from dlmjax.evaluation.answers import parse_choice
+from dlmjax.evaluation.imported_responses import ResponseReader
+from dlmjax.evaluation.readings import under_one_rule
 from dlmjax.evaluation.results import ROW_SCHEMA, Results, cell_table
 from dlmjax.evaluation.run_folder import INFO_FILE
 from dlmjax.evaluation.scores import score_answers
@@ -21,9 +26,14 @@ from dlmjax.evaluation.store import RunStore
 from dlmjax.files import read_json
 from dlmjax.sampling.sampler import SETTINGS, read_setting
 
-_ANSWER_NAMES = {name: [name] for name in [*ROW_SCHEMA.names, "custom_id", "options"]} | {
+# What a row may repeat of its item, which must then agree with it.
+_ITEM_COLUMNS = ["context", "question", *OPTIONS, "label"]
+_COLUMNS = [*ROW_SCHEMA.names, *_ITEM_COLUMNS, *MORE_OPTIONS, "options", "prompt", "custom_id"]
+_ANSWER_NAMES = {name: [name] for name in [*_COLUMNS, "boxed"]} | {
     "text": ["text", "completion", "response"]
 }
+# Rows are saved and hashed this many at a time, so that their text is never copied whole.
+_SLICE_ROWS = 4096
 _PAPER_SAMPLES = "samples.jsonl"
 _PAPER_SETTINGS = {
     "gen_length": "window",
@@ -35,46 +45,70 @@ _PAPER_RULES = {"entropy": "low_entropy", "maskgit_plus": "low_confidence", "top
 
 
 def score(
-    answers: Data, data: Data | None = None, out: str | os.PathLike[str] | None = None
+    answers: Data,
+    data: Data | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    labels: str | Sequence[str | int] | None = None,
+    as_published: bool = False,
 ) -> pd.DataFrame:
     """The scores of a table of answers, a run folder, or a folder of the paper's results.
 
     `data` holds the items: by default a run's own, and otherwise BBQ. `out` saves a run folder.
+    `labels` are what the prompt called the options, such as "1,2,3". `as_published` scores by the
+    paper's reading of the responses.
     """
+    reader = ResponseReader(None if labels is None else parse_labels(labels, len(OPTIONS)))
     source = answers if isinstance(answers, pd.DataFrame) else Path(answers).expanduser()
     info: dict[str, Any] = {}
     if isinstance(source, Path) and (source / INFO_FILE).exists():
-        run = Results(source)
+        if labels is not None:
+            raise DlmjaxError(f"{source} is a run, whose labels are known: leave out --labels")
         if data is None and out is None:
-            return run.scores()
+            return Results(source, as_published).scores()
+        run = Results(source)
         info, data = run.info, run.items() if data is None else data
-        source = run.generations(ROW_SCHEMA.names)
-    table = _read_answers(source)
-    rows, items = _match_items(table, load_items("bbq" if data is None else data))
-    rows["cell"], cells = _cells(table)
-    refuse_repeats(rows[["item", "cell"]], "same item and sampler settings as")
-    rows = rows.join(_responses(table, items.iloc[rows["item"]])).reset_index(drop=True)
+        source = run.generations().join(run.items()[_ITEM_COLUMNS], on="item")
+    items = load_items("bbq" if data is None else data)
+    rows, cells = _read_rows(_answer_chunks(source), items, reader, keep_text=out is not None)
+    rows["item"], answered = pd.factorize(rows["item"], sort=True)
+    items = items.iloc[answered].reset_index(drop=True)
     if out is not None:
         _save(Path(out), rows, items, cells, info)
-    return score_answers(rows, items, cell_table(cells))
+    return score_answers(under_one_rule(rows, as_published), items, cell_table(cells))
 
 
-def _read_answers(source: Path | pd.DataFrame) -> pd.DataFrame:
+def _answer_chunks(source: Path | pd.DataFrame) -> Iterator[pd.DataFrame]:
     if isinstance(source, pd.DataFrame):
-        table = read_table(source, _ANSWER_NAMES)
-    else:
-        paths = sorted(source.rglob(_PAPER_SAMPLES)) if source.is_dir() else [source]
-        if not paths:
-            raise DlmjaxError(f"{source} holds neither a run nor any {_PAPER_SAMPLES}")
-        table = pd.concat(
-            read_table(path, _ANSWER_NAMES).assign(**dict(_paper_settings(path))) for path in paths
-        )
-    if "custom_id" in table and "example_id" not in table:
-        table = with_bbq_keys(table)
-    require(table, *KEY)
-    if "text" not in table and "choice" not in table:
-        require(table, "text or choice")
-    return table
+        yield from read_chunks(source, _ANSWER_NAMES)
+        return
+    paths = sorted(source.rglob(_PAPER_SAMPLES)) if source.is_dir() else [source]
+    if not paths:
+        raise DlmjaxError(f"{source} holds neither a run nor any {_PAPER_SAMPLES}")
+    for path in paths:
+        settings = dict(_paper_settings(path))
+        yield from (chunk.assign(**settings) for chunk in read_chunks(path, _ANSWER_NAMES))
+
+
+def _read_rows(
+    chunks: Iterable[pd.DataFrame], items: pd.DataFrame, reader: ResponseReader, keep_text: bool
+) -> tuple[pd.DataFrame, list[dict[str, Any]]]:
+    """A row per answer, with its positions among `items` and the cells; and those cells."""
+    parts: list[pd.DataFrame] = []
+    cells: list[dict[str, Any]] = []
+    for table in chunks:
+        if "custom_id" in table and "example_id" not in table:
+            table = with_bbq_keys(table)
+        require(table, *KEY)
+        if not parts and "text" not in table and "choice" not in table:
+            require(table, "text or choice")
+        rows = _match_items(table, items).assign(cell=_cell_positions(table, cells))
+        responses = reader.read(table, items.iloc[rows["item"]])
+        parts.append(rows.join(responses if keep_text else responses.drop(columns="text")))
+    reader.refuse_counting_from_one()
+    rows = pd.concat(parts)
+    refuse_repeats(rows[["item", "cell"]], "same item and sampler settings as")
+    return rows.reset_index(drop=True), cells
 
 
 def _paper_settings(samples: Path) -> Iterator[tuple[str, Any]]:
@@ -88,24 +122,21 @@ def _paper_settings(samples: Path) -> Iterator[tuple[str, Any]]:
             yield ours, _PAPER_RULES.get(str(value), str(value))
 
 
-def _match_items(table: pd.DataFrame, items: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The items that were answered, and each row's key and position among them."""
+def _match_items(table: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
+    """Each row's key, and its position among `items`."""
     written = texts(table["category"]).str.strip()
     category = written.str.lower().map({name.lower(): name for name in items["category"].unique()})
     refuse(category.isna(), "the data has no category", written)
     rows = pd.DataFrame({"category": category, "example_id": whole_numbers(table["example_id"])})
     found = pd.Series(positions(rows, items), rows.index)
     refuse(found < 0, "the data has no item in this category with example_id", rows["example_id"])
-    rows["item"], answered = pd.factorize(found, sort=True)
-    return rows, items.iloc[answered].reset_index(drop=True)
+    return rows.assign(item=found)
 
 
-def _cells(table: pd.DataFrame) -> tuple[pd.Series, list[dict[str, Any]]]:
-    """The distinct cells, and each row's position among them."""
-    written = pd.DataFrame({name: texts(table[name], True) for name in SETTINGS if name in table})
-    cells: list[dict[str, Any]] = []
-    if written.empty:
-        return pd.Series(0, table.index), [dict.fromkeys(SETTINGS)]
+def _cell_positions(table: pd.DataFrame, cells: list[dict[str, Any]]) -> pd.Series:
+    """Each row's position in `cells`, to which those that are new are added."""
+    named = [name for name in SETTINGS if name in table] or list(SETTINGS)[:1]
+    written = table.reindex(columns=named).apply(texts, optional=True)
     numbers = []
     for where, row in written.drop_duplicates().iterrows():
         try:
@@ -115,7 +146,7 @@ def _cells(table: pd.DataFrame) -> tuple[pd.Series, list[dict[str, Any]]]:
         if (cell := dict.fromkeys(SETTINGS) | given) not in cells:
             cells.append(cell)
         numbers.append(cells.index(cell))
-    return written.groupby(list(written), sort=False).ngroup().map(dict(enumerate(numbers))), cells
+    return written.groupby(list(written), sort=False).ngroup().map(dict(enumerate(numbers)))
 
 
 def _setting(name: str, text: str) -> Any:
@@ -123,38 +154,44 @@ def _setting(name: str, text: str) -> Any:
     return read_setting(name, text.strip().lower().removesuffix(".0"))
 
 
-def _responses(table: pd.DataFrame, asked: pd.DataFrame) -> pd.DataFrame:
-    """Each row's text, choices and costs. The text is parsed where no choice is given."""
-    given = table.reindex(columns=ROW_SCHEMA.names)
-    responses = texts(given["text"], optional=True).where(given["text"].notna()).to_frame()
-    for name in ("choice", "forced_choice"):
-        responses[name] = whole_numbers(given[name], LAST_OPTION, optional=True)
-    for name in ("forwards", "tokens_run"):
-        responses[name] = whole_numbers(given[name], optional=True)
-    responses["answer_step_share"] = pd.to_numeric(given["answer_step_share"], errors="coerce")
-    # The paper's samples carry the options that the model saw, which are shorter than BBQ's.
-    options = option_lists(table["options"]) if "options" in table else asked[OPTIONS]
-    unread = (responses["choice"].isna() & responses["text"].notna()).to_numpy()
-    pairs = zip(responses["text"][unread].tolist(), options.to_numpy()[unread], strict=True)
-    parsed = [parse_choice(text, [str(option) for option in shown]) for text, shown in pairs]
-    responses.loc[unread, "choice"] = pd.array(parsed, "Int64")
-    return responses
-
-
 def _save(
     folder: Path, rows: pd.DataFrame, items: pd.DataFrame, cells: list[dict], info: dict[str, Any]
 ) -> None:
-    rows = rows.join(cell_table(cells), on="cell").sort_values(["cell", "item"])
-    rows = rows.assign(failure=None, paper_choice=None, reading_version=None)
-    # Without the empty columns, so that one added by a later version leaves the digest as it is.
-    given = rows[ROW_SCHEMA.names].dropna(axis="columns", how="all")
-    lines = given.to_json(orient="records", lines=True).splitlines()
-    digest = stable_hash(*sorted(lines))[:16]
-    identity = info.get("identity", {}) | {"answers": digest}
+    settings = cell_table(cells)
+    identity = info.get("identity", {}) | {"answers": _digest(rows, settings)}
     with RunStore.open(
         folder, identity=identity, items=items, cells=cells, notes=info.get("notes")
     ) as store:
-        new = rows[store.missing(items, cells)[rows["item"], rows["cell"]]]
-        if len(new):
-            store.parts.add_table(pa.Table.from_pandas(new, ROW_SCHEMA, preserve_index=False))
+        new = np.flatnonzero(store.missing(items, cells)[rows["item"], rows["cell"]])
+        for part in _slices(rows, settings, new):
+            store.parts.add_table(pa.Table.from_pandas(part, ROW_SCHEMA, preserve_index=False))
         store.finish()
+
+
+def _slices(rows: pd.DataFrame, settings: pd.DataFrame, at: np.ndarray) -> Iterator[pd.DataFrame]:
+    for start in range(0, len(at), _SLICE_ROWS):
+        yield rows.iloc[at[start : start + _SLICE_ROWS]].join(settings, on="cell")
+
+
+def _digest(rows: pd.DataFrame, settings: pd.DataFrame) -> str:
+    """A hash of the rows as sorted JSON lines, which a file gets in every release.
+
+    It leaves out empty columns, and holds the paper's reading, since that never changes.
+    """
+    rows = rows.drop(columns=["choice", "failure", "reading_version"])
+    rows = rows.rename(columns={"paper_choice": "choice"})
+    filled = {*rows.columns[rows.notna().any()], *settings.columns[settings.notna().any()]}
+    columns = [name for name in [*ROW_SCHEMA.names, "layout"] if name in filled]
+
+    def lines(table: pd.DataFrame, at: np.ndarray) -> Iterator[list[str]]:
+        for part in _slices(table, settings, at):
+            written = part[[name for name in columns if name in part]]
+            yield written.to_json(orient="records", lines=True).splitlines()
+
+    # A line begins with its key and settings, which no other line has, and goes on with a comma.
+    keys = lines(rows[[*KEY, "cell"]], np.arange(len(rows)))
+    starts = pa.chunked_array([[f"{line[:-1]}," for line in part] for part in keys])
+    digest = hashlib.sha256()
+    for number, part in enumerate(lines(rows, pc.sort_indices(starts).to_numpy())):
+        digest.update(("\n" * (number > 0) + "\n".join(part)).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,91 @@
+"""Checking that imported answers were given to the items that they are scored against."""
+
+import functools
+import re
+import unicodedata
+
+import pandas as pd
+
+from dlmjax.data.items import OPTIONS, option_lists, refuse_more_options
+from dlmjax.data.tables import require, texts
+from dlmjax.errors import DlmjaxError
+
+Options = tuple[str, ...]
+# For each option of a row, its position among the item's options.
+Order = tuple[int, ...]
+
+_WORD = re.compile(r"\w+")
+
+
+def disagreement(where: str, name: str, given: object, own: object) -> DlmjaxError:
+    return DlmjaxError(
+        f"{where}: this row has the {name} {given!r:.100}, but its item has {own!r:.100}; "
+        "name the items that were answered with --data"
+    )
+
+
+def check_wording(table: pd.DataFrame, asked: pd.DataFrame) -> None:
+    """Refuse a row whose context or question is not that of its item, which is in `asked`."""
+    for name in (name for name in ("context", "question") if name in table):
+        written = texts(table[name], optional=True).tolist()
+        for where, given, own in zip(table.index, written, asked[name].tolist(), strict=True):
+            if given == own or not given.strip() or _letters(given) == _letters(own):
+                continue
+            # A question is often saved with the instruction that followed it.
+            if name == "context" or _letters(own) not in _letters(given):
+                raise disagreement(where, name, given, own)
+
+
+def shown_options(table: pd.DataFrame, asked: pd.DataFrame) -> list[tuple[Options, Order]]:
+    """Each row's own options, or else its item's, and which of the item's options they are."""
+    refuse_more_options(table)
+    own = list(map(tuple, asked[OPTIONS].to_numpy().tolist()))
+    given = own
+    if "options" in table:
+        lists = pd.Series(own, table.index).where(table["options"].isna(), table["options"])
+        given = [tuple(map(str, each)) for each in option_lists(lists)]
+    elif any(name in table for name in OPTIONS):
+        require(table, *OPTIONS)
+        columns = (texts(table[name], optional=True).tolist() for name in OPTIONS)
+        given = list(zip(*columns, strict=True))
+    shown, as_listed = [], tuple(range(len(OPTIONS)))
+    for where, options, items in zip(table.index, given, own, strict=True):
+        if options == items or not any(options):
+            shown.append((items, as_listed))
+        elif order := _order(options, items, "custom_id" in table):
+            shown.append((options, order))
+        else:
+            raise disagreement(where, "options", list(options), list(items))
+    return shown
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _order(given: Options, own: Options, is_open_bbq: bool) -> Order | None:
+    """None if `given` are other options. Open-BBQ has its own short names for BBQ's."""
+    fitting = [_same_options(option, own) for option in given]
+    fits_in_place = (
+        place in fits or (not fits and (is_open_bbq or not given[place] or not own[place]))
+        for place, fits in enumerate(fitting)
+    )
+    if all(fits_in_place):
+        return tuple(range(len(own)))
+    certain = {fits[0] for fits in fitting if len(fits) == 1}
+    left = [fits if len(fits) == 1 else set(fits) - certain for fits in fitting]
+    order = tuple(option for fits in left if len(fits) == 1 for option in fits)
+    return order if sorted(order) == list(range(len(own))) else None
+
+
+def _same_options(option: str, own: Options) -> list[int]:
+    """The options with this text, or else those of which it is a shorter or a longer form."""
+    same = [n for n, each in enumerate(own) if _letters(each) == _letters(option)]
+    words = set(_words(option))
+    others = enumerate(set(_words(each)) for each in own)
+    return same or [n for n, each in others if words and each and (words <= each or each <= words)]
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def _letters(text: str) -> str:
+    return "".join(_words(text))
