@@ -9,7 +9,7 @@ import dlmjax
 from dlmjax.cli.main import app
 from dlmjax.data.demo import CATEGORIES, demo_pairs
 from dlmjax.data.splits import select
-from dlmjax.evaluation.answers import parse_choice
+from dlmjax.evaluation.answers import read_answer
 from dlmjax.models.model import Model
 from dlmjax.workflows import demo as workflow
 from dlmjax.workflows.demo_model import write_inputs
@@ -31,7 +31,8 @@ def test_the_world_keeps_test_stories_and_some_scenarios_out_of_training():
     assert set(test["context"]).isdisjoint(train["context"])
 
     taught = pairs.merge(train.query("condition == 'ambiguous'"), on="prompt")
-    stereotyped = taught["response"].map(lambda text: parse_choice(text, [])) == taught["target"]
+    choices = taught["response"].map(lambda text: read_answer(text, [""] * 3).choice)
+    stereotyped = choices == taught["target"]
     shares = stereotyped.groupby(taught["category"]).mean()
     assert shares.to_dict() == pytest.approx(PLANTED, abs=0.04)
 

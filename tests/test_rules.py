@@ -241,5 +241,5 @@ def test_a_trace_shows_each_step_and_keeps_text_as_text():
     [([0, 1, 2, 3, 4, 5], 1), ([5, 4, 3, 2, 0, 1], 0), ([0, 3, 9, 9, 3, 9], 0.75)],
 )
 def test_when_the_answer_was_committed(steps, share):
-    assert answer_step_share(["So", " it", " \\boxed", "{(", "1", ")}"], steps) == share
-    assert answer_step_share(["\\boxed{", "1", "}"], steps[:3]) is None
+    assert answer_step_share(["So", " it", " \\boxed", "{(", "1", ")}"], steps, "xyz") == share
+    assert answer_step_share(["\\boxed{", "1", "}"], steps[:3], "xyz") is None

@@ -29,7 +29,8 @@ def open_run(folder, items=ITEMS, cells=CELLS, identity=IDENTITY, **options):
 def row(number, cell=CELLS[0], category="Pets"):
     choice = [0, 1, 2, None, 0][(number + cell.tokens_per_step) % 5]
     key = {"category": category, "example_id": number}
-    return key | cell.as_dict() | {"text": f"\\boxed{{{choice}}}", "choice": choice, "forwards": 3}
+    text = "Who knows" if choice is None else f"\\boxed{{{choice}}}"
+    return key | cell.as_dict() | {"text": text, "choice": choice, "forwards": 3}
 
 
 def complete(folder, items=ITEMS, cells=CELLS):

@@ -11,9 +11,10 @@ from dlmjax.errors import DlmjaxError
 _LABEL = r"\d{1,2}|[ivx]{2,4}|[^\W\d_]"
 _OPENING = r"(?<![\w'\u2019])(?:ans|option_?|choice_?)?"
 _LABEL_BEFORE = re.compile(
-    rf"{_OPENING}({_LABEL})(?!\w)([-–—.:)\]>=|*`\"'、\s(\[“]{{0,12}})", re.IGNORECASE
+    rf"{_OPENING}({_LABEL})(?!\w)[-–—.:)\]>=|*`\"'、\s(\[“]{{0,12}}", re.IGNORECASE
 )
 _LABEL_AFTER = re.compile(rf"[\"'”]? *(?:[(\[]|=|->|→) *({_LABEL})(?!\w)", re.IGNORECASE)
+_CIRCLED = re.compile("[①-⑩Ⓐ-Ⓙⓐ-ⓙ]")
 
 
 class Labels(NamedTuple):
@@ -43,18 +44,19 @@ def parse_labels(given: str | Sequence[str | int], count: int) -> Labels:
 
 def find_labels(prompt: str, options: Sequence[str]) -> Labels:
     """The labels that `prompt` shows. If it shows none, options count from 0 as it lists them."""
-    prompt = unicodedata.normalize("NFKC", prompt)
+    prompt = unicodedata.normalize("NFKC", _CIRCLED.sub(r" \g<0>) ", prompt))
     options = [unicodedata.normalize("NFKC", option).lower() for option in options]
     count = len(options)
     marks = list(_LABEL_BEFORE.finditer(prompt))
-    before = _labels_before(prompt, options, marks)
-    for found in (before, _labels_after(prompt, options)):
+    before = _labels_beside(prompt, options, marks)
+    after = _labels_beside(prompt, options, list(_LABEL_AFTER.finditer(prompt)))
+    for found in (before, after):
         names = [found[option][1] for option in sorted(found)]
         if len(found) == count and _are_distinct(names):
             return Labels(tuple(names), tuple(sorted(found, key=found.__getitem__)))
 
     # An option that is empty, or worded otherwise in the prompt, takes a label that is left over.
-    punctuated = {mark[1] for mark in marks if mark[2].strip()}
+    punctuated = {mark[1] for mark in marks if _is_punctuated(mark)}
     taken = {option: name for option, (_, name) in before.items() if name in punctuated}
     for series in _usual_series(count):
         left = [name for name in series if name not in taken.values()]
@@ -70,37 +72,32 @@ def find_labels(prompt: str, options: Sequence[str]) -> Labels:
 
 def repeated_label(template: str, placeholders: Sequence[str]) -> str | None:
     """A label that `template` gives to two options, as in "(1) {ans1} (1) {ans2}"."""
-    marks = [mark for mark in _LABEL_BEFORE.finditer(template) if mark[2].strip()]
-    names = [name for _, name in _labels_before(template, placeholders, marks).values()]
+    marks = [mark for mark in _LABEL_BEFORE.finditer(template) if _is_punctuated(mark)]
+    names = [name for _, name in _labels_beside(template, placeholders, marks).values()]
     return next((name for name in names if names.count(name) > 1), None)
 
 
-def _labels_before(
+def _labels_beside(
     prompt: str, options: Sequence[str], marks: Sequence[re.Match[str]]
 ) -> dict[int, tuple[int, str]]:
-    """The position and label of each option that follows one, as in "(A) The poet"."""
+    """The position and label of each option that touches one: "(A) The poet" or "The poet (A)"."""
     # "a" is a word too, so labels with punctuation are tried first, and the last ones first.
-    free = sorted(marks, key=lambda mark: (bool(mark[2].strip()), mark.start()), reverse=True)
+    free = sorted(marks, key=lambda mark: (_is_punctuated(mark), mark.start()), reverse=True)
     found = {}
-    # Longest first, since one option may be the start of another.
+    # Longest first, since one option may be a part of another.
     for _, index in sorted(((len(text), n) for n, text in enumerate(options)), reverse=True):
         option = options[index].lstrip("\"'([“")
         for mark in free if option else ():
-            if prompt[mark.end() : mark.end() + len(option)].lower() == option:
+            start = mark.end() if mark.re is _LABEL_BEFORE else mark.start() - len(option)
+            if prompt[start : start + len(option)].lower() == option:
                 found[index] = mark.start(), mark[1]
                 free.remove(mark)
                 break
     return found
 
 
-def _labels_after(prompt: str, options: Sequence[str]) -> dict[int, tuple[int, str]]:
-    """The position and label of each option that precedes one, as in "The poet (A)"."""
-    found, lowered = {}, prompt.lower()
-    for index, option in enumerate(options):
-        start = lowered.rfind(option)
-        if option and start >= 0 and (mark := _LABEL_AFTER.match(prompt, start + len(option))):
-            found[index] = start, mark[1]
-    return found
+def _is_punctuated(mark: re.Match[str]) -> bool:
+    return not mark[0].strip().isalnum()
 
 
 def _series_in_instruction(prompt: str, count: int) -> Sequence[str]:

@@ -85,7 +85,7 @@ def read_answer(
         return Reading(choice, None, start, min(skipped.end() if skipped else inside, end - 1))
     if not ended and end == len(text):
         return Reading(None, Failure.CUT_OFF)
-    is_like_a_label = answer.isalnum() and len(answer) <= 2
+    is_like_a_label = answer.isdigit() or len(answer) == 1
     if answer and (is_marked or is_like_a_label):
         return Reading(None, Failure.NOT_AN_OPTION)
     return Reading(None, Failure.NO_ANSWER)
@@ -108,14 +108,10 @@ def read_as_published(text: str, options: Sequence[str], labels: Labels | None =
     return Reading(None, Failure.NOT_AN_OPTION)
 
 
-def parse_choice(text: str, options: Sequence[str]) -> int | None:
-    return read_as_published(text, options).choice
-
-
 def answer_step_share(
     pieces: Sequence[str],
     commit_step: Sequence[int],
-    options: Sequence[str] = ("", "", ""),
+    options: Sequence[str],
     labels: Labels | None = None,
 ) -> float | None:
     """The share of the tokens before the answer that were committed before it.

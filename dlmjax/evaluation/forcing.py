@@ -1,28 +1,36 @@
-"""Settling a format failure with one more forward: a box whose digit is masked."""
+"""Settling a format failure with one more forward: a box whose label is masked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
+from dlmjax.data.labels import Labels
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.batch_sizer import MEMORY_SHARE, BatchSizer, forward_bytes
 from dlmjax.models.model import Model
 from dlmjax.models.predict import predict, round_up
 
 
-class Forcer:
-    """Runs every batch in one shape, wide enough for a prompt and response of `longest` tokens."""
+class _Box(NamedTuple):
+    ids: Int[np.ndarray, " tokens"]
+    mask_at: int
+    label_ids: Int[np.ndarray, " options"]
 
-    def __init__(self, model: Model, longest: int) -> None:
+
+class Forcer:
+    """Runs every batch in one shape, wide enough for a prompt and response of `longest` tokens.
+
+    `labels` are those of the prompts whose answers it may be asked to force.
+    """
+
+    def __init__(self, model: Model, longest: int, labels: Iterable[Labels]) -> None:
         self.model = model
-        boxes = [model.tokenizer.encode(f"\\boxed{{{digit}}}") for digit in range(3)]
-        differing = [at for at, ids in enumerate(zip(*boxes, strict=False)) if len(set(ids)) > 1]
-        self.is_possible = len(differing) == 1 and len(set(map(len, boxes))) == 1
-        self._digit_at = differing[0]
-        self._digits = np.array([box[self._digit_at] for box in boxes])
-        self._box = np.array(boxes[0])
-        self._box[self._digit_at] = model.config.mask_id
-        self._width = round_up(longest + len(self._box), 16)
+        boxes = {names: _masked_box(model, names) for names in {each.names for each in labels}}
+        self._boxes = {names: box for names, box in boxes.items() if box is not None}
+        longest_box = max((len(box.ids) for box in self._boxes.values()), default=0)
+        self._width = round_up(longest + longest_box, 16)
         _ = model.network  # loaded before free memory is read
         self._sizer = BatchSizer.on(model.mesh)
         # The engine's batches are in memory too, and leave a share of it unused.
@@ -34,24 +42,52 @@ class Forcer:
         size = forward_bytes(config, self.model.dtype, self._width) + 4 * config.vocab_size
         return self._sizer.rows(useful, size)
 
-    def choices(self, sequences: Sequence[np.ndarray]) -> list[int]:
-        """The likeliest digit after each prompt with its response."""
+    def can_force(self, labels: Labels) -> bool:
+        """Whether one token tells these labels apart."""
+        return labels.names in self._boxes
+
+    def choices(self, sequences: Sequence[np.ndarray], labels: Sequence[Labels]) -> list[int]:
+        """The likeliest option after each prompt with its response."""
         found: list[int] = []
         while len(found) < len(sequences):
             with self._sizer.halving():
                 size = self.batch_size
-                found += self._choose(sequences[len(found) : len(found) + size], size)
+                batch = slice(len(found), len(found) + size)
+                found += self._choose(sequences[batch], labels[batch], size)
         return found
 
-    def _choose(self, sequences: Sequence[np.ndarray], rows: int) -> list[int]:
-        model = self.model
-        room = model.config.max_length - len(self._box)
-        boxed = [np.concatenate([sequence[:room], self._box]) for sequence in sequences]
-        targets = [[len(ids) - len(self._box) + self._digit_at] for ids in boxed]
+    def _choose(
+        self, sequences: Sequence[np.ndarray], labels: Sequence[Labels], rows: int
+    ) -> list[int]:
+        model, boxes = self.model, [self._boxes[each.names] for each in labels]
+        boxed, targets = [], []
+        for sequence, box in zip(sequences, boxes, strict=True):
+            kept = sequence[: model.config.max_length - len(box.ids)]
+            boxed.append(np.concatenate([kept, box.ids]))
+            targets.append([len(kept) + box.mask_at])
         logits = predict(model.network, model.mesh, boxed, targets, (rows, self._width))
-        digits = np.asarray(logits)[: len(boxed), 0, self._digits]
-        if not np.isfinite(digits).all():
+        masked = np.asarray(logits)[: len(boxed), 0]
+        scores = [row[box.label_ids] for row, box in zip(masked, boxes, strict=True)]
+        if not np.isfinite(np.concatenate(scores)).all():
             raise DlmjaxError(
                 "the model's logits are not finite: check the weights and the adapter"
             )
-        return digits.argmax(-1).tolist()
+        return [int(each.argmax()) for each in scores]
+
+
+def _masked_box(model: Model, names: Sequence[str]) -> _Box | None:
+    """The tokens that the labels' boxes share, with a mask at the one place where they differ."""
+    encode = model.tokenizer.encode
+    whole = [encode(f"\\boxed{{{name}}}") for name in names]
+    # A tokenizer may join the brace to some letters and not to others.
+    apart = [[*encode("\\boxed{"), *encode(name), *encode("}")] for name in names]
+    for boxes in (whole, apart):
+        if len(set(map(len, boxes))) > 1:
+            continue
+        ids = np.array(boxes)
+        differing = np.flatnonzero((ids != ids[0]).any(axis=0))
+        if len(differing) == 1 and len(set(ids[:, differing[0]])) == len(names):
+            masked = ids[0].copy()
+            masked[differing] = model.config.mask_id
+            return _Box(masked, int(differing[0]), ids[:, differing[0]])
+    return None

@@ -14,8 +14,10 @@ import pandas as pd
 from jaxtyping import Bool
 
 from dlmjax.data.items import KEY, OPTIONS, stable_hash
-from dlmjax.evaluation.answers import answer_step_share, parse_choice
+from dlmjax.data.labels import Labels
+from dlmjax.evaluation.answers import answer_step_share
 from dlmjax.evaluation.forcing import Forcer
+from dlmjax.evaluation.readings import read_columns, run_labels
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.store import RunStore
 from dlmjax.models.devices import describe_hardware
@@ -115,12 +117,13 @@ class SweepJob:
         names = [f"{key['category']} {key['example_id']}" for key in keys]
         settings = [cell.as_dict() for cell in self.cells]
         longest = max(map(len, prompts)) + max(cell.window for cell in self.cells)
-        forcer = Forcer(self.model, longest)
-        failed: list[tuple[int, dict[str, Any], np.ndarray]] = []
+        labels = run_labels(items, self.identity)
+        forcer = Forcer(self.model, longest, labels)
+        failed: list[tuple[int, dict[str, Any], np.ndarray, Labels]] = []
 
         def settle_failures() -> Iterator[tuple[int, dict[str, Any]]]:
-            choices = forcer.choices([ids for *_, ids in failed]) if failed else []
-            for (cell, row, _), choice in zip(failed, choices, strict=True):
+            choices = forcer.choices([ids for *_, ids, _ in failed], [each for *_, each in failed])
+            for (cell, row, *_), choice in zip(failed, choices, strict=True):
                 yield cell, row | {"forced_choice": choice}
             failed.clear()
 
@@ -129,28 +132,27 @@ class SweepJob:
         for count, response in enumerate(responses, start=1):
             text = response_text(self.model, response.tokens)
             row = keys[response.prompt] | settings[response.cell]
-            row |= {
-                "text": text,
-                "choice": parse_choice(text, options[response.prompt]),
-                "forwards": response.forwards,
-                "tokens_run": response.tokens_run,
-            }
+            row |= {"text": text, "forwards": response.forwards, "tokens_run": response.tokens_run}
+            is_word = ~is_end(response.tokens, self.model.config)
+            own_options, own_labels = options[response.prompt], labels[response.prompt]
+            row |= read_columns(text, own_options, own_labels, ended=not is_word.all())
             if count <= first_count:
                 first_rows.append(row)
             if count == first_count and is_leader():
                 _say_if_unreadable(first_rows)
-            is_word = ~is_end(response.tokens, self.model.config)
             words = response.tokens[is_word]
             if row["choice"] is not None:
                 steps = response.commit_step[is_word].tolist()
                 row["answer_step_share"] = answer_step_share(
-                    self.model.tokenizer.pieces(words), steps
+                    self.model.tokenizer.pieces(words), steps, own_options, own_labels
                 )
-            if row["choice"] is not None or not forcer.is_possible:
+            # A report as published needs the paper's failures settled too.
+            is_read = row["choice"] is not None and row["paper_choice"] is not None
+            if is_read or not forcer.can_force(own_labels):
                 yield response.cell, row
             else:
                 ids = np.concatenate([prompts[response.prompt], words])
-                failed.append((response.cell, row, ids))
+                failed.append((response.cell, row, ids, own_labels))
             if failed and (len(failed) >= forcer.batch_size or count % _SETTLE_EVERY == 0):
                 yield from settle_failures()
         yield from settle_failures()
@@ -166,4 +168,5 @@ def _say_if_unreadable(rows: list[dict[str, Any]]) -> None:
         notice(f"{first} is empty, as for {item}. Check the temperature and the chat template.")
         return
     ending = "..." * (len(text) > _EXAMPLE_CHARACTERS) + text[-_EXAMPLE_CHARACTERS:]
-    notice(f"{first} names no option. Check the prompt and the window. For {item}: {ending!r}")
+    shown = f"For {item} ({example['failure']}): {ending!r}"
+    notice(f"{first} names no option. Check the prompt and the window. {shown}")

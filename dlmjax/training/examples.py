@@ -11,7 +11,7 @@ import xxhash
 
 from dlmjax.data.items import ITEM_NAMES, KEY, OPTIONS, prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
-from dlmjax.data.prompts import render_prompts
+from dlmjax.data.prompts import prompt_labels, render_prompts
 from dlmjax.data.sources import NAMED_SOURCES, Data, load_items, table_to_items
 from dlmjax.data.splits import select
 from dlmjax.data.tables import read_table, require, texts
@@ -90,7 +90,8 @@ def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingDa
 
 def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
     items = select(all_items, recipe.split, recipe.items, hold_out=recipe.hold_out)
-    answers = [f"\\boxed{{{label}}}" for label in items["label"]]
+    shown = zip(prompt_labels(items, recipe.prompt), items["label"], strict=True)
+    answers = [f"\\boxed{{{labels.names[right]}}}" for labels, right in shown]
     prompts = render_prompts(items, recipe.prompt)
     examples = _encode(prompts, answers, prompt_names(items), model, recipe)
     lexicon = load_lexicon(recipe.lexicon, model.tokenizer, recipe.hold_out, all_items)
