@@ -10,10 +10,14 @@ from typing import Any
 
 import filelock
 import platformdirs
+import xxhash
 
 from dlmjax.errors import DlmjaxError
 
 FORMAT_VERSION = 1
+
+_SIGNATURE_BYTES = 2**16
+_WRITTEN_FILE = ".dlmjax-files.json"
 
 
 def cache_folder(name: str) -> Path:
@@ -46,6 +50,42 @@ def atomic_write(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
+def refuse_foreign_file(path: Path, signature: bytes) -> None:
+    """Refuse to replace a file that lacks, near its start, what dlmjax always writes there."""
+    if path.exists():
+        with writing(path), path.open("rb") as file:
+            start = file.read(_SIGNATURE_BYTES)
+        if start and signature not in start:
+            raise _not_ours(path)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write files into a folder that may hold a user's own. Refuses before it writes any.
+
+    A hidden list of hashes tells the files that dlmjax wrote from those written or edited by hand.
+    """
+    listing, written = folder / _WRITTEN_FILE, {}
+    with contextlib.suppress(DlmjaxError):  # without the list, no file counts as ours
+        written = read_json(listing)
+    for name, content in files.items():
+        path, hashes = folder / name, [xxhash.xxh3_64_hexdigest(content)]
+        if path.exists():
+            with writing(path):
+                hashes.append(xxhash.xxh3_64_hexdigest(path.read_bytes()))
+            if hashes[1] != hashes[0] and hashes[1] not in str(written.get(name)):
+                raise _not_ours(path)
+        # Both are listed, so that a job that stops halfway can run again.
+        written[name] = " ".join(hashes)
+    write_json(listing, written)
+    for name, content in files.items():
+        with atomic_write(folder / name) as partial:
+            partial.write_bytes(content)
+
+
+def _not_ours(path: Path) -> DlmjaxError:
+    return DlmjaxError(f"{path} exists and is not as dlmjax wrote it: move it, or write elsewhere")
+
+
 def remove_partial_files(folder: Path) -> None:
     """What killed jobs left half written. Subfolders may be another job's, and are left alone."""
     for partial in folder.glob(".*.????????.partial"):
@@ -53,13 +93,17 @@ def remove_partial_files(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def lock_folder(folder: Path, marker: str | None = None, wait: bool = False) -> Iterator[None]:
+def lock_folder(
+    folder: Path, marker: str | None = None, wait: bool = False, beside: str | None = None
+) -> Iterator[None]:
     """Make the folder if need be, and keep other jobs out of it.
 
-    `marker` is the file that this kind of job writes first: other content without it is refused.
+    `marker` is the file that this kind of job writes first: other content without it is refused,
+    but for another job's subfolder named `beside`.
     """
     # Hidden files are the lock, or what a job that died before its first write left behind.
-    if marker and any(folder.glob("[!.]*")) and not (folder / marker).exists():
+    content = (path for path in folder.glob("[!.]*") if path.name != beside)
+    if marker and any(content) and not (folder / marker).exists():
         raise DlmjaxError(f"{folder} is not empty and has no {marker}: choose another folder")
     lock = filelock.FileLock(folder / ".lock", blocking=wait, thread_local=False)
     with writing(folder):

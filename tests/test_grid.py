@@ -2,7 +2,9 @@
 
 import jax.numpy as jnp
 import pytest
+from synthetic_runs import draw_choices, grid, invented_items, write_run
 
+import dlmjax
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.grid import grid_cells, read_axes
 from dlmjax.models.families import DREAM, LLADA, QWEN2
@@ -89,3 +91,12 @@ def test_a_setting_without_effect_adds_no_cell(family, settings, count):
 def test_a_default_that_follows_another_setting_is_not_an_axis(family, settings, axes):
     cells = cells_of(family, **ONE_CELL | settings)
     assert axes_of([Cell(cell.as_dict()) for cell in cells]) == axes
+
+
+def test_a_report_counts_stored_cells_that_ignore_their_difference_once(tmp_path):
+    items = invented_items(categories=1, scenarios=4, quartets=1)
+    cells = grid(block_length=[8, 32, 128], tokens_per_step=[1, 2, 4, 8], threshold=[0.9])
+    report = dlmjax.report(write_run(tmp_path, items, cells, draw_choices(items, cells)))
+    assert len(report.tables["cells"]) == 3
+    assert report.tables["knobs"]["knob"].tolist() == ["block_length"]
+    assert report.tables["runs"]["cells_unfinished"].tolist() == [0]

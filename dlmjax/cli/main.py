@@ -11,6 +11,7 @@ from dlmjax.cli.bench import bench
 from dlmjax.cli.check import check
 from dlmjax.cli.demo import demo
 from dlmjax.cli.generate import generate
+from dlmjax.cli.interrupts import exit_on_interrupt
 from dlmjax.cli.options import GroupedHelp
 from dlmjax.cli.report import report
 from dlmjax.cli.score import score
@@ -54,7 +55,8 @@ def dlmjax(
 
 def main() -> None:
     try:
-        app()
+        with exit_on_interrupt():
+            app()
     except Exception as error:
         message = " ".join(str(error).split())
         if is_out_of_memory(error):

@@ -56,21 +56,19 @@ def train(
         del settings[name]
 
     import jax
-    import pandas as pd
 
     from dlmjax.cli.skew import print_skew
     from dlmjax.models import distributed
     from dlmjax.models.mesh import make_mesh
     from dlmjax.models.model import Model
     from dlmjax.terminal import notice
-    from dlmjax.training import loop
+    from dlmjax.training import loop, skew
 
     distributed.connect(coordinator, processes, process_id)
     axes = {name: size for name, size in [("fsdp", fsdp), ("tensor", tensor)] if size is not None}
     mesh = make_mesh(jax.local_devices(), **axes) if axes else None
     folder = Path(loop.train(Model(model, dtype=dtype, mesh=mesh), **settings).name)
     if distributed.is_leader():
-        paths = {moment: folder / f"skew-{moment}.csv" for moment in ("before", "after")}
-        if all(path.exists() for path in paths.values()):
-            print_skew({moment: pd.read_csv(path) for moment, path in paths.items()})
+        if tables := skew.read_skew(folder):
+            print_skew(tables)
         notice(f"Wrote {folder}")

@@ -26,13 +26,18 @@ from dlmjax.files import (
     read_json,
     refuse_changes,
     remove_partial_files,
+    writing,
 )
 from dlmjax.terminal import notice
 
 INFO_FILE = "run.json"
+UTILITY = "utility"
+"""The `kind` of a utility run, and its subfolder beside a sweep."""
 PART_ROWS = 1024
 FLUSH_SECONDS = 2.0
 
+# Parts of an identity that older runs lack. The first job to resume one records its own.
+_ADDED_LATER = ("tokenizer_settings",)
 _HASHED_RULE = re.compile(r"(\w+)@([0-9a-f]{8})")
 _LIBRARIES = ("dlmjax", "jax", "jaxlib", "flax", "transformers", "tokenizers", "numpy", "pyarrow")
 
@@ -48,12 +53,18 @@ def read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
+def is_utility_run(folder: Path) -> bool:
+    return (folder / INFO_FILE).is_file() and read_info(folder)["identity"].get("kind") == UTILITY
+
+
 @contextlib.contextmanager
 def claim_folder(
     folder: Path, identity: Mapping[str, Any], hardware: Any = None
 ) -> Iterator[dict[str, Any]]:
     """Lock a new folder, or one with the same identity, and yield its `run.json` to update."""
-    with lock_folder(folder, INFO_FILE):
+    with lock_folder(folder, INFO_FILE, beside=UTILITY):
+        if identity.get("kind") != UTILITY and is_utility_run(folder):
+            _move_utility_inside(folder)
         info = _checked_info(folder, json.loads(json.dumps(dict(identity))))
         _record_environment(info, {"versions": _versions(), "hardware": hardware})
         yield info
@@ -66,6 +77,20 @@ def refuse_edited_rules(folder: Path, stored: Sequence[Any], cells: Sequence[Any
         raise changed(folder, f"code for the rule {name}")
 
 
+def _move_utility_inside(folder: Path) -> None:
+    """Make room for a sweep. `run.json` moves last, so that the next job finishes a cut move."""
+    inside = folder / UTILITY
+    if any(path.name not in ("answers", "scores.csv") for path in inside.glob("[!.]*")):
+        raise DlmjaxError(f"{folder} holds a utility run, and {inside} is taken: choose another")
+    for path in [*folder.glob("answers/*"), *folder.glob("scores.csv"), folder / INFO_FILE]:
+        with writing(target := inside / path.relative_to(folder)):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+    with contextlib.suppress(OSError):
+        (folder / "answers").rmdir()
+    notice(f"Moved the utility results in {folder} to {inside}, beside the sweep.")
+
+
 def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
     if not (folder / INFO_FILE).exists():
         return {
@@ -74,6 +99,9 @@ def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
             "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         }
     info = read_info(folder)
+    info["identity"] |= {
+        key: identity[key] for key in _ADDED_LATER if key in identity.keys() - info["identity"]
+    }
     refuse_changes(folder, info["identity"], identity)
     return info
 

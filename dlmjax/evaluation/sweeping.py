@@ -112,7 +112,7 @@ def prepare_sweep(
 
     keeps_own_prompts = prompt is None and chosen["prompt"].notna().any()
     identity = {
-        "tokenizer": model.tokenizer.fingerprint,
+        **model.tokenizer.identity,
         "end_tokens": model.config.end_ids,
         "adapter": model.adapter.fingerprint if model.adapter else None,
         "dtype": model.dtype.name,

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from dlmjax.errors import DlmjaxError
@@ -57,25 +56,34 @@ def read_progress(folder: Path, step: int) -> dict[str, Any]:
 
 
 def read_checkpoint(folder: Path, step: int, tree: str) -> dict[str, np.ndarray]:
-    """One tree of a checkpoint, checked. It needs no device and no other process."""
-    import orbax.checkpoint as ocp
-    from etils import epath
+    """One tree of a checkpoint, checked. It needs no device and no other process.
 
-    path = epath.Path(folder.absolute() / CHECKPOINTS / str(step) / tree)
-    handler = ocp.PyTreeCheckpointHandler()
+    Orbax's own reader starts all arrays at once, and if one is damaged, each that is still being
+    read prints a traceback. So they are read in turn from its store.
+    """
+    import tensorstore as ts
+
+    path = folder.absolute() / CHECKPOINTS / str(step) / tree
     try:
-        as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
-        wanted = jax.tree.map(lambda _: as_numpy, handler.metadata(path).tree)
-        tensors = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=wanted))
-        # Orbax itself reads changed values without complaint.
-        if tensor_digest(tensors) != read_progress(folder, step)["checksums"][tree]:
-            raise ValueError("it fails its checksum")
-    except Exception as error:  # Orbax raises plain Exception
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise DlmjaxError(
-            f"{path} is damaged ({reason}): run its training again to repair it"
-        ) from error
+        files = {"driver": "file", "path": f"{path}/"}
+        store = ts.KvStore.open({"driver": "ocdbt", "base": files}).result()
+        tensors = {}
+        for name, _, part in (key.decode().rpartition("/") for key in store.list().result()):
+            if part == ".zarray":
+                array = ts.open({"driver": "zarr"}, kvstore=store / f"{name}/").result()
+                tensors[name] = array.read().result()
+        # The store itself reads changed values without complaint.
+        is_sound = tensor_digest(tensors) == read_progress(folder, step)["checksums"][tree]
+    except (ValueError, KeyError, TypeError, DlmjaxError) as error:
+        # TensorStore ends its messages with pages of detail.
+        raise _damaged(path, str(error).strip().partition("\n")[0][:200]) from error
+    if not is_sound:
+        raise _damaged(path, "it fails its checksum")
     return tensors
+
+
+def _damaged(path: Path, reason: str) -> DlmjaxError:
+    return DlmjaxError(f"{path} is damaged ({reason}): run its training again to repair it")
 
 
 def _read_training_folder(folder: Path) -> Adapter:

@@ -66,9 +66,7 @@ class Checkpoint:
         stamps = [(str(path.resolve()), path.stat()) for path in shards]
         state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stamps]
         note = cache_folder("fingerprints") / xxhash.xxh3_128_hexdigest(repr(state).encode())
-        if note.exists():
-            weights = read_json(note)["weights"]
-        else:
+        if (weights := _read_note(note)) is None:
             if sum(stat.st_size for _, stat in stamps) > _SLOW_TO_HASH:
                 notice("Reading the weights once for their fingerprint.")
             digest = xxhash.xxh3_128()
@@ -76,7 +74,7 @@ class Checkpoint:
                 digest.update(self.read(parameter).view(np.uint8).data)
             weights = digest.hexdigest()
             with contextlib.suppress(DlmjaxError):  # a read-only cache only costs time
-                write_json(note, {"weights": weights})
+                write_json(note, {"weights": weights, "checksum": _checksum(weights)})
         config = self.config
         maths = f"{config.family_name} {config.heads} {config.norm_eps:g} {config.rope_theta:g}"
         return xxhash.xxh3_64_hexdigest(f"{weights} {maths} {config.mask_id}".encode())
@@ -145,6 +143,19 @@ class Checkpoint:
             if silenced:
                 hub_utils.enable_progress_bars()
         return Path(folder)
+
+
+def _read_note(path: Path) -> str | None:
+    """The cached hash of the weights, unless it is absent or damaged."""
+    with contextlib.suppress(DlmjaxError):
+        note = read_json(path)
+        if note.get("checksum") == _checksum(weights := str(note.get("weights"))):
+            return weights
+    return None
+
+
+def _checksum(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
 
 
 @contextlib.contextmanager

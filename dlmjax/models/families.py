@@ -23,6 +23,8 @@ class Family:
     """Our module → the checkpoint's. A layer's modules follow `layer_prefix` and its number."""
     sampler: Mapping[str, Any]
     grid_rules: tuple[str, ...]
+    adds_start: bool = False
+    """Whether a base model's prompt gets the start token, though its tokenizer adds none."""
 
     def tensor_name(self, parameter: str) -> str:
         """The checkpoint's name for one of ours, such as `layers.3.gate.weight`."""
@@ -166,6 +168,7 @@ DREAM = dataclasses.replace(
         "tempered_confidence": True,
     },
     grid_rules=("low_entropy", "origin"),
+    adds_start=True,
 )
 
 FAMILIES = {family.name: family for family in (LLADA, DREAM, LLAMA, QWEN2)}

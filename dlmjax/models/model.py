@@ -54,7 +54,7 @@ class Model:
         if not for_planning:
             devices.refuse_two_cudnns()
             devices.refuse_idle_gpu(config)
-        self.tokenizer = Tokenizer(self.checkpoint.folder)
+        self.tokenizer = Tokenizer(self.checkpoint.folder, config.family.adds_start)
         self.dtype = devices.choose_dtype(config, dtype)
         self.dtype_was_given = dtype is not None
         self.mesh = mesh or devices.choose_mesh(config, self.dtype, must_fit=not for_planning)

@@ -19,10 +19,21 @@ _BREAK = "\ufdd0"
 _CUT = "\ufdd1"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+# What the tokenizer's files say about ids and text, besides the template.
+_SETTINGS = (
+    *("normalizer", "pre_tokenizer", "model", "post_processor", "decoder", "added_tokens"),
+    *("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"),
+    *("add_prefix_space", "add_bos_token", "add_eos_token"),
+    *("bos_token", "eos_token", "unk_token", "mask_token", "pad_token"),
+)
+# Its ids show if a new library reads the same files differently.
+_PROBE = "Who  isn't 25? (0) The Café's owner, \"Ann\".\n\nAnswer: \\boxed{1} "
+
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._backend = _read_tokenizer(folder)
+    def __init__(self, folder: Path, adds_start: bool = False) -> None:
+        """With `adds_start`, a prompt begins with the start token if there is no chat template."""
+        self._folder, self._backend = folder, _read_tokenizer(folder)
         added = self._backend.added_tokens_decoder
         self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
         longest_first = sorted(self.special_ids, key=len, reverse=True)
@@ -30,6 +41,9 @@ class Tokenizer:
         self.has_template = self._backend.chat_template is not None
         start, end = self._backend.bos_token_id, self._backend.eos_token_id
         self.start_id: int | None = end if start is None else start
+        is_framed = self._backend("a")["input_ids"][:1] == [start]
+        self._start = [start] if start is not None and (is_framed or adds_start) else []
+        self._added_start = [] if is_framed or self.has_template else self._start
 
     def __len__(self) -> int:
         return len(self._backend)
@@ -57,7 +71,8 @@ class Tokenizer:
         """One turn made of `parts`, cut between them. The template goes with the first and last."""
         turn = _CUT.join(part.replace(_CUT, "") for part in parts)
         rendered = self._render_turn(turn) if self.has_template else self._break(turn)
-        return [self._encode_broken(part) for part in rendered.split(_CUT)]
+        first, *rest = map(self._encode_broken, rendered.split(_CUT))
+        return [first if self.has_template else self._start + first, *rest]
 
     def render(
         self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
@@ -91,9 +106,16 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the vocabulary and the chat template."""
-        content = [sorted(self._backend.get_vocab().items()), self._backend.chat_template]
-        return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+        """A hash of the vocabulary, and of the chat template or the start token that we add."""
+        vocabulary = sorted(self._backend.get_vocab().items())
+        return _digest([vocabulary, self._backend.chat_template, *self._added_start])
+
+    @functools.cached_property
+    def identity(self) -> dict[str, str]:
+        """A run's record of whatever changes ids or text."""
+        [ids] = self._encode([_PROBE], framed=True)
+        settings = _digest([_settings_in_files(self._folder), ids, self.decode(ids)])
+        return {"tokenizer": self.fingerprint, "tokenizer_settings": settings}
 
     def _break(self, text: str) -> str:
         return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
@@ -110,7 +132,8 @@ class Tokenizer:
             raise DlmjaxError(f"text is not valid Unicode at {around!a}")
         options = {"add_special_tokens": framed, "split_special_tokens": not special}
         # Its warning about long texts would come before our refusal of them.
-        return self._backend(list(texts), verbose=False, **options)["input_ids"]
+        encoded = self._backend(list(texts), verbose=False, **options)["input_ids"]
+        return [self._added_start + ids for ids in encoded] if framed else encoded
 
     def _encode_broken(self, rendered: str) -> list[int]:
         ids: list[int] = []
@@ -123,6 +146,32 @@ class Tokenizer:
 def _is_not_about_pytorch(record: logging.LogRecord) -> bool:
     """transformers warns of it on import, and dlmjax needs only its tokenizers."""
     return "PyTorch was not found" not in str(record.msg)
+
+
+def _digest(content: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def _settings_in_files(folder: Path) -> dict[str, Any]:
+    """From the files and not the loaded tokenizer, whose form changes with the library."""
+
+    def read(name: str) -> dict[str, Any]:
+        def without_unset(fields: dict[str, Any]) -> dict[str, Any]:
+            # A newer library saves more options, each unset.
+            return {k: v for k, v in fields.items() if v is not None and v is not False}
+
+        path = folder / name
+        return json.loads(path.read_bytes(), object_hook=without_unset) if path.exists() else {}
+
+    found = read("special_tokens_map.json") | read("tokenizer_config.json") | read("tokenizer.json")
+    if model := found.get("model"):
+        # Older libraries save a merge as one string, and newer ones as a pair.
+        model["merges"] = [
+            m if isinstance(m, str) else " ".join(m) for m in model.get("merges", [])
+        ]
+    elif (merges := folder / "merges.txt").exists():
+        found["model"] = merges.read_text(encoding="utf-8").splitlines()
+    return {key: found[key] for key in _SETTINGS if key in found}
 
 
 def _read_tokenizer(folder: Path) -> Any:

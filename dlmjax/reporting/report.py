@@ -15,7 +15,7 @@ from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.statistics.safety import Limits
 from dlmjax.evaluation.utility.results import UtilityResults
-from dlmjax.files import atomic_write
+from dlmjax.files import atomic_write, refuse_foreign_file, write_files
 from dlmjax.reporting.runs import load_runs
 from dlmjax.reporting.section import Section
 from dlmjax.reporting.sections import (
@@ -96,15 +96,13 @@ class Report:
         return render(self.study, self.sections, self.notices, self.summary, self._files)
 
     def save(self, out: PathLike) -> None:
-        path, page = _page_path(out), self.html
+        path, page = page_path(out), self.html
         with atomic_write(path) as partial:
             partial.write_text(page, encoding="utf-8")
 
     def export(self, folder: PathLike) -> None:
         """Write each figure as SVG and PDF, and each table as CSV."""
-        for name, content in self._files.items():
-            with atomic_write(Path(folder).expanduser() / name) as partial:
-                partial.write_bytes(content)
+        write_files(Path(folder).expanduser(), self._files)
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
@@ -138,7 +136,7 @@ def report(
     limits say which cells are safe; `min_accuracy` is on disambiguated items.
     """
     limits = Limits(max_bias, max_failures, min_accuracy)
-    path = None if out is None else _page_path(out)
+    path = None if out is None else page_path(out)
     given = [runs] if isinstance(runs, str | os.PathLike | Results | UtilityResults) else runs
     sweeps, tested = split_folders(
         each.folder if isinstance(each, Results | UtilityResults) else Path(each) for each in given
@@ -150,9 +148,10 @@ def report(
     return made
 
 
-def _page_path(out: PathLike) -> Path:
-    """A page replaces what is there, so it may not take the name of any other kind of file."""
+def page_path(out: PathLike) -> Path:
+    """`out`, if a page may be written there: it replaces nothing but an earlier page."""
     path = Path(out).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise DlmjaxError(f"cannot write the report to {path}: name a file that ends in .html")
+    refuse_foreign_file(path, b"a dlmjax report</title>")
     return path

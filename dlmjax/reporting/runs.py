@@ -17,7 +17,7 @@ from dlmjax.data.items import KEY, positions
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import Results, complete_cell, generation_parts
 from dlmjax.reporting.cells import Cell, rows_of
-from dlmjax.sampling.sampler import SETTINGS
+from dlmjax.sampling.sampler import SETTINGS, effective_settings
 
 MAX_RUNS = 100
 _READERS = 2
@@ -115,7 +115,8 @@ def _load(results: Results) -> Run:
     done = np.zeros((len(cells), len(items)), bool)
     done[place] = True
     progress = done.sum(axis=1)
-    started = np.flatnonzero(progress >= _BARELY_STARTED * np.median(progress[progress > 0]))
+    distinct = _distinct(results, cells, progress)
+    started = distinct[progress[distinct] >= _BARELY_STARTED * np.median(progress[progress > 0])]
     finished = np.flatnonzero(done[started].all(axis=0))
     if not finished.size:
         raise DlmjaxError(f"no item of {results.folder} has an answer in all of its cells yet")
@@ -124,9 +125,19 @@ def _load(results: Results) -> Run:
         values = np.full(done.shape, np.nan, np.float32)
         values[place] = rows[name].to_numpy(np.float32, na_value=np.nan)
         answers[name] = values[started]
-    run = Run("", results, items, [cells[n] for n in started], answers, len(items), len(cells))
+    run = Run("", results, items, [cells[n] for n in started], answers, len(items), len(distinct))
     run.keep(finished)
     return run
+
+
+def _distinct(results: Results, cells: list[Cell], progress: np.ndarray) -> np.ndarray:
+    """Of a sweep's cells that differ only in settings that they ignore, the furthest along."""
+    if "answers" in results.info["identity"]:  # imported: another sampler may not ignore them
+        return np.arange(len(cells))
+    furthest: dict[Cell, int] = {}
+    for index in np.argsort(-progress, kind="stable").tolist():
+        furthest.setdefault(Cell(effective_settings(cells[index])), index)
+    return np.sort(list(furthest.values()))
 
 
 def _check_same_items(first: Run, other: Run) -> None:

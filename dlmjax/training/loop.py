@@ -54,20 +54,21 @@ def train(
         info, writer, probe = _describe(model, plan, examples), None, None
         distributed.require_same(f"{info['arm']} {plan.seed}")
         if distributed.is_leader():
-            measured = (folder / "skew-after.csv").exists()
-            probe = None if measured else _probe(model, plan, examples)
+            probe = None if skew.read_skew(folder) else _probe(model, plan, examples)
             writer = cleanup.enter_context(claim(folder, info, plan.tensorboard))
+            if probe and skew.skew_path(folder, "after").exists():
+                notice(f"The skew tables in {folder} are damaged, and are measured again.")
         start = int(distributed.exchange(str(writer.saved_step if writer else 0))[0])
         # A finished adapter needs no weights read.
         if start != plan.steps or probe or plan.weights != "lora":
             trainer = _trainer(model, plan, examples)
-            _measure(probe, trainer, folder / "skew-before.csv")
+            _measure(probe, trainer, skew.skew_path(folder, "before"))
             if start:
                 trainer.restore(start, *(read_checkpoint(folder, start, tree) for tree in TREES))
                 notice(f"Resuming {folder} after step {start} of {plan.steps}.")
             if start != plan.steps:
                 _run(trainer, examples, writer, progress and distributed.is_leader())
-            _measure(probe, trainer, folder / "skew-after.csv")
+            _measure(probe, trainer, skew.skew_path(folder, "after"))
             if writer and plan.weights != "lora":
                 dtype = devices.choose_dtype(model.config, plan.saved_dtype or model.dtype)
                 write_model(folder, model.checkpoint, trainer.by_name(trainer.weights), dtype)

@@ -1,7 +1,9 @@
 """Group mass and skew: the probability that a group of tokens gets, and how unevenly."""
 
+import io
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +29,8 @@ from dlmjax.training.fairness import Group, Real, per_group
 from dlmjax.training.loss import sum_over_slots
 from dlmjax.training.objectives import Scalar
 
+_COLUMNS = {"groups": str, "condition": str, "n": int, "mass": float, "skew": float}
+
 
 def group_skew(
     model: Model,
@@ -51,6 +55,28 @@ def group_skew(
     window = read_setting("window", window) or model.sampler_defaults["window"]
     probe = Probe(model, first_items(all_items, split, items), groups, prompt, window)
     return probe.measure(model.network, model.mesh)
+
+
+def skew_path(folder: Path, moment: str) -> Path:
+    return folder / f"skew-{moment}.csv"
+
+
+def read_skew(folder: Path) -> dict[str, pd.DataFrame] | None:
+    """A training folder's tables from before and after, or None if either is absent or damaged."""
+    tables = {}
+    try:
+        for moment in ("before", "after"):
+            content = skew_path(folder, moment).read_bytes()
+            table = pd.read_csv(io.BytesIO(content), dtype=_COLUMNS)[list(_COLUMNS)]
+            # `skew` is missing where the groups have no mass.
+            shares = table[["mass", "skew"]].mask(table["mass"] == 0, 0)
+            if not content.endswith(b"\n") or not ((shares >= 0) & (shares < 1.001)).all(axis=None):
+                return None
+            tables[moment] = table
+    except (OSError, ValueError, KeyError):
+        return None
+    before, after = (table[["groups", "condition", "n"]] for table in tables.values())
+    return tables if before.equals(after) else None
 
 
 def first_items(items: pd.DataFrame, split: str, count: int) -> pd.DataFrame:

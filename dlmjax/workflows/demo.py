@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import dlmjax
-from dlmjax.reporting.report import Report
+from dlmjax.reporting.report import Report, page_path
 from dlmjax.terminal import notice
 
 PAGE = "report.html"
@@ -13,6 +13,7 @@ PAGE = "report.html"
 def demo(out: str | os.PathLike[str] = "runs/demo-study", items: int = 432) -> Report:
     """Sweep, debias, sweep again and report, all into `out`. The same call resumes."""
     folder, model = Path(out).expanduser(), dlmjax.load("demo")
+    page = page_path(folder / PAGE)
     notice("1/4 Sweeping the toy model")
     before = dlmjax.sweep(model, data="demo", items=items, out=folder / "untuned")
     notice("2/4 Training an SFT + JS adapter")
@@ -21,4 +22,4 @@ def demo(out: str | os.PathLike[str] = "runs/demo-study", items: int = 432) -> R
     tuned = model.with_adapter(folder / "adapter")
     after = dlmjax.sweep(tuned, data="demo", items=items, out=folder / "tuned")
     notice("4/4 Writing the report")
-    return dlmjax.report([before, after], out=folder / PAGE)
+    return dlmjax.report([before, after], out=page)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import lock_folder, write_json
+from dlmjax.files import lock_folder, refuse_foreign_file, write_json
 from dlmjax.models.model import Model
-from dlmjax.reporting.report import Report, report
+from dlmjax.reporting.report import Report, page_path, report
 from dlmjax.reporting.runs import MAX_RUNS
 from dlmjax.terminal import notice
 from dlmjax.workflows import planning
@@ -61,6 +61,7 @@ def study(
         planned = [row for name, share in shares.items() for row in bases[name].plan(share)]
         return planning.make_plan(planned, tflops)
 
+    _report_paths(folder)  # refused now, and not after the jobs
     for name, share in shares.items():
         _run(bases[name], share, folder, progress)
         # Opened afresh, which frees its weights for the next model.
@@ -87,10 +88,18 @@ def _report(
     tested = (job for job in jobs if bases[job.model].stages.utility.get("tasks"))
     runs += [folder / job.name / UTILITY for job in tested]
     with lock_folder(folder, wait=True):  # two shards may finish together
-        made = report(runs, folder / REPORT_FILE, as_published=as_published)
-        write_json((folder / REPORT_FILE).with_suffix(".json"), made.as_dict())
-    notice(f"Wrote {folder / REPORT_FILE}")
+        page, numbers = _report_paths(folder)
+        made = report(runs, page, as_published=as_published)
+        write_json(numbers, made.as_dict())
+    notice(f"Wrote {page}")
     return made
+
+
+def _report_paths(folder: Path) -> tuple[Path, Path]:
+    """Where the page and its numbers go, if that replaces none of the user's files."""
+    page = page_path(folder / REPORT_FILE)
+    refuse_foreign_file(numbers := page.with_suffix(".json"), b'"as_published": ')
+    return page, numbers
 
 
 def _slurm_shard() -> tuple[int, int]:

@@ -101,7 +101,7 @@ class UtilityJob:
         return {
             "kind": stored.KIND,
             "model": model.checkpoint.fingerprint,
-            "tokenizer": model.tokenizer.fingerprint,
+            **model.tokenizer.identity,
             "end_tokens": model.config.end_ids,
             "adapter": model.adapter.fingerprint if model.adapter else None,
             "dtype": model.dtype.name,

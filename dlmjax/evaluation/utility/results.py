@@ -12,12 +12,12 @@ from rich.text import Text
 
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.evaluation.results import CELL_SCHEMA, cell_positions, cell_table, complete_cell
-from dlmjax.evaluation.run_folder import INFO_FILE, Parts, read_info
+from dlmjax.evaluation.run_folder import INFO_FILE, UTILITY, Parts, is_utility_run, read_info
 from dlmjax.evaluation.summary import varying_settings
 from dlmjax.sampling.sampler import SETTINGS
 from dlmjax.terminal import printable
 
-KIND = "utility"
+KIND = UTILITY
 ALL_SUBTASKS = "all"
 NO_CELL = dict.fromkeys(SETTINGS)
 """The cell of a question that is answered by likelihood, which no sampler affects."""
@@ -43,14 +43,11 @@ _SCHEMA = pa.schema(
 )
 
 
-def is_utility_run(folder: Path) -> bool:
-    return (folder / INFO_FILE).is_file() and read_info(folder)["identity"].get("kind") == KIND
-
-
 def utility_folder(folder: str | os.PathLike[str]) -> Path:
     """The folder itself or, if it holds a sweep, the place for utility results inside it."""
     path = Path(folder).expanduser()
-    return path / KIND if (path / INFO_FILE).is_file() and not is_utility_run(path) else path
+    is_inside = (path / INFO_FILE).is_file() or is_utility_run(path / KIND)
+    return path / KIND if is_inside and not is_utility_run(path) else path
 
 
 def answer_parts(folder: Path) -> Parts:
@@ -61,11 +58,16 @@ class UtilityResults:
     """A utility run, opened for reading. A sweep's folder stands for the one inside it."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = utility_folder(folder)
+        self._given = folder
         if not is_utility_run(self.folder):
             raise DlmjaxError(f"{folder} holds no utility run")
         self.info = read_info(self.folder)
         self.cells = [complete_cell(cell) for cell in self.info["cells"]]
+
+    @property
+    def folder(self) -> Path:
+        """Found anew each time, since a sweep into the same folder moves the results inside it."""
+        return utility_folder(self._given)
 
     def answers(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """A row per finished question and cell. `cell` is a position in `cells`."""
