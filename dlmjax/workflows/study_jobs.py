@@ -13,7 +13,7 @@ from dlmjax.evaluation.sweeping import prepare_sweep, sweep_cells
 from dlmjax.evaluation.utility.measuring import prepare_utility
 from dlmjax.files import read_json, write_json
 from dlmjax.models.model import Model
-from dlmjax.sampling.cells import CAUSAL_SETTINGS
+from dlmjax.sampling.cells import CAUSAL_SETTINGS, distinct
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.loop import prepare_training, train
@@ -101,8 +101,8 @@ class BaseModelJobs:
         axes = self._own_axes(options.pop("grid", {}))
         fixed = {n: v[0] for n, v in axes.items() if len(v) == 1 and n not in _GRID_AXES}
         cells, default = sweep_cells(model, axes), resolve_for(model, Sampler(**fixed))
-        if options.pop("default_cell", False) and default not in cells:
-            cells.append(default)
+        if options.pop("default_cell", False):
+            cells = distinct([*cells, default])
         job = prepare_sweep(model, cells, **options)
         notes = {"default_cell": default.as_dict(), "stand_ins": self.stages.stand_ins}
         return dataclasses.replace(job, notes=job.notes | notes)
