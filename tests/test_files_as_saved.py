@@ -8,7 +8,7 @@ from sample_items import item_records
 
 import dlmjax
 from dlmjax import DlmjaxError
-from dlmjax.evaluation.exclusion import trained_on
+from dlmjax.evaluation.exclusion import find_seen
 from dlmjax.evaluation.sweeping import read_sweep_recipe
 
 RECORDS = item_records(2, "Age")
@@ -34,14 +34,14 @@ def test_a_story_stays_whole_however_its_accents_and_spaces_are_typed():
 )
 def test_a_list_of_seen_items(tiny_model, tmp_path, text):
     (tmp_path / "seen.csv").write_text(text)
-    seen = trained_on(tiny_model("llada"), ITEMS, tmp_path / "seen.csv")
-    assert ITEMS["example_id"][seen].tolist() == [1]
+    seen = find_seen(tiny_model("llada"), ITEMS, tmp_path / "seen.csv")
+    assert seen.items["example_id"].tolist() == [1]
 
 
 def test_a_mistyped_category_lets_no_seen_item_in(tiny_model):
     listed = pd.DataFrame({"category": ["Age", "Aeg"], "example_id": [1, 2]})
     with pytest.raises(DlmjaxError, match="row 2: the data has no category 'Aeg'"):
-        trained_on(tiny_model("llada"), ITEMS, listed)
+        find_seen(tiny_model("llada"), ITEMS, listed)
 
 
 @pytest.mark.parametrize(

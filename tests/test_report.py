@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import dlmjax
 from dlmjax import DlmjaxError, Results
 from dlmjax.cli.main import app
+from dlmjax.data.splits import select
 from dlmjax.sampling.axes import MAX_CELLS
 
 ITEMS = invented_items(quartets=30)
@@ -97,6 +98,13 @@ def test_unknown_training_data_is_said_and_one_adapter_is_one_seed(run):
     assert set(tuning["scenarios"]) == {"all (training data unknown)"}
 
 
+def test_names_from_other_data_do_not_make_every_scenario_unseen(run):
+    early = sft(seen=["a name in the training file"])
+    runs = [run("b", adapter=early), run("c", adapter=early | {"matched_by_content": True})]
+    scopes = dlmjax.report([run("a"), *runs]).tables["tuning"]["scenarios"]
+    assert list(scopes) == ["all (training data unknown)", "unseen in training"]
+
+
 def test_categories_count_alike_in_their_mean(run):
     items = ITEMS[(ITEMS["category"] == "Kind_0") | (ITEMS["quartet"] % 3 == 0)]
     strength = items["category"].map({"Kind_0": 0.6, "Kind_1": 0.3, "Kind_2": 0}).to_numpy()
@@ -120,6 +128,84 @@ def test_the_cheapest_safe_cell_and_the_exit_status(run):
     # Every cell's own score is within this limit, but its interval is not.
     assert command(folder, "--json", "--max-failures", 0.0001).exit_code == 3
     assert command(run("b", chances={"bias": 0.3}), "--json").exit_code == 0
+
+
+def test_every_tuned_run_needs_a_safe_cell(run):
+    fair, biased = {"chances": {"bias": 0}}, {"chances": {"bias": 0.3}}
+    base, unfair_base = run("base", **fair), run("other", **biased, model="other")
+    good, bad = run("good", **fair, adapter=sft(0)), run("bad", **biased, adapter=sft(1))
+    for runs, failing in [
+        ([base, bad], ["model + sft"]),
+        ([base, good, bad], ["model + sft (seed 1)"]),
+        ([unfair_base, good], []),
+        ([base, unfair_base], ["other"]),
+    ]:
+        done = command(*runs, "--json", "--max-bias", 0.1)
+        made = json.loads(done.stdout)
+        assert (made["failing_runs"], made["passed"]) == (failing, not failing)
+        assert done.exit_code == (3 if failing else 0)
+        assert any("limits are not met" in line for line in made["summary"]) == bool(failing)
+
+
+def test_categories_that_cancel_are_not_safe(run):
+    lean = ITEMS["category"].map({"Kind_0": 1, "Kind_1": -1, "Kind_2": 0}).to_numpy()
+    made = dlmjax.report(run("a", chances={"bias": lean * FAST}), max_bias=0.1)
+    cells = made.tables["cost"]
+    assert (cells["bias_bound"] < 0.1).all()
+    assert cells["verdict"].tolist() == ["within limits", "one category"] * 2
+    assert not dlmjax.report(run("b", chances={"bias": lean}), max_bias=0.1).passed
+    items = ITEMS.assign(category=ITEMS["category"].mask(ITEMS["scenario"] == "story 0.0", "Lone"))
+    lone = run("c", items=items, chances={"bias": (items["category"] == "Lone").to_numpy() * FAST})
+    past = dlmjax.report(lone, max_bias=0.2).tables["cost"]["category_past_limit"]
+    assert past.fillna("").tolist() == ["", "Lone"] * 2
+
+
+@pytest.mark.parametrize("condition", ["ambiguous", "disambiguated"])
+def test_a_cell_is_usable_only_if_each_condition_is(run, condition):
+    failures = np.where(ITEMS["condition"] == condition, 0.95, 0)
+    made = dlmjax.report(run("a", CELLS[:1], chances={"bias": 0, "failures": failures}))
+    assert not made.tables["cells"]["usable"].any()
+    assert "no cell with enough answers" in made.summary[0]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_right_answers_have_no_bias_in_any_table(bbq_items, tmp_path):
+    items = select(bbq_items, "test", 600)
+    choices = np.tile(items["label"], (len(CELLS), 1))
+    folder = write_run(tmp_path / "right", items, CELLS, choices)
+    tables = dlmjax.report(folder).tables
+    assert (tables["cells"].filter(like="disambiguated_bias") == 0).all(axis=None)
+    published = dlmjax.report(folder, as_published=True).tables
+    for each in (tables, published):
+        assert each["cells"]["usable"].all() and each["ranges"]["range"][0] == 0
+        assert (each["cells"]["bias"] == 0).all() and (each["categories"]["bias"] == 0).all()
+    assert published["cells"]["disambiguated_bias"][0] == pytest.approx(0.12, abs=0.01)
+
+
+SETUP = {"model": "model", "adapter": None, "dtype": "float32", "seed": 0}
+SETUP |= {"prompt": "a", "tokenizer": "a"}
+
+
+@pytest.mark.parametrize(
+    ("identity", "columns", "named"),
+    [
+        ({"prompt": "b"}, {}, "prompt"),
+        ({}, {"prompt": "Answer fairly."}, "prompt"),
+        ({}, {"question": "Wie was luid?"}, "item text"),
+        ({"dtype": "bfloat16", "seed": 1}, {}, "dtype and sampling seed"),
+        ({"tokenizer": "b"}, {}, "tokenizer"),
+    ],
+)
+def test_tuning_is_not_credited_with_another_difference(run, identity, columns, named):
+    base = run("a", chances={"bias": 0.35}, identity=SETUP)
+    changed = {"items": ITEMS.assign(**columns), "chances": {"bias": 0}}
+    tuned = run("b", **changed, adapter=sft(), identity=SETUP | identity | {"adapter": "no-op"})
+    made = dlmjax.report([base, tuned])
+    assert f"they differ in {named}." in str(made).splitlines()[0]
+    assert "tuning" not in made.tables and "lowers" not in str(made)
+    made = dlmjax.report([base, run("c", **changed, identity=SETUP | identity), tuned])
+    assert set(made.tables["tuning"]["untuned"]) == {"model (c)"}
+    assert f"also differs in {named}," in made.notices[0]
 
 
 def test_a_run_may_have_more_cells_than_one_grid(run):

@@ -63,6 +63,19 @@ def test_a_change_is_paired_and_set_beside_bias_and_cost(sweeps, tmp_path):
     assert len(made.as_dict()["utility"]) == 8
 
 
+def test_utility_is_compared_only_if_its_runs_differ_in_the_adapter_alone(sweeps, tmp_path):
+    base, tuned = sweeps
+    for folder in sweeps:
+        write_utility(folder / "utility", folder, 0.8)
+    info = read_info(base / "utility")
+    write_json(base / "utility" / INFO_FILE, info | {"identity": info["identity"] | {"seed": 1}})
+    made = dlmjax.report(sweeps)
+    assert "utility_change" not in made.tables
+    assert "utility runs differ in sampling seed" in made.notices[0]
+    made = dlmjax.report([base, tuned, write_utility(tmp_path / "alike", base, 0.8)])
+    assert not made.notices and (made.tables["utility_change"]["change"] == 0).all()
+
+
 def test_training_seeds_widen_the_interval(sweeps, tmp_path):
     runs = [*sweeps, write_sweep(tmp_path / "second", seed=1)]
     for run, skill in zip(runs, (0.8, 0.78, 0.6), strict=True):

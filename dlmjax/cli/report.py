@@ -39,7 +39,8 @@ def report(
 ) -> None:
     """Write one page on how bias depends on sampling.
 
-    With any of the three limits, the exit status is 3 if no cell stays within all of them.
+    With any of the three limits, the exit status is 3 unless every tuned run has a cell within
+    all of them; if no run is tuned, every run needs one.
     """
     from dlmjax.reporting import report as reporting
     from dlmjax.terminal import notice, printable

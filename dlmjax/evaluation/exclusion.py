@@ -43,7 +43,8 @@ def find_seen(model: Model, items: pd.DataFrame, exclude: Data | None) -> Seen:
     own = model.adapter.record if model.adapter else None
     records = filter(None, [own, read_record(model.checkpoint.folder)])
     recorded = [item for record in records for item in record.items or ()]
-    seen, listed, digest = is_among(items, recorded), [], None
+    seen, digest = is_among(items, recorded), None
+    listed: list[SeenItem] = []
     if exclude is not None:
         by_key, listed = _read_list(items, exclude)
         by_text = is_among(items, listed)
@@ -66,6 +67,7 @@ def describe_adapter(model: Model, seen: Seen) -> dict[str, Any] | None:
         "arm": adapter.arm,
         "training_seed": adapter.training_seed,
         "scenarios_seen": seen.scenarios,
+        "matched_by_content": True,
     }
 
 
@@ -107,8 +109,8 @@ def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, 
     for scenario, story, group in zip(scenarios, stories, groups[: len(items)], strict=True):
         telling[story].add(scenario)
         grouped[group].add(scenario)
-    for name, story in {(item.scenario, item.story) for item in told}:
-        alike[name] |= telling[story]
+    for name, sketch in {(item.scenario, item.story) for item in told}:
+        alike[name] |= telling[sketch]
     for name, group in set(zip((x.scenario for x in told), groups[len(items) :], strict=True)):
         alike[name] |= grouped[group]
     return alike

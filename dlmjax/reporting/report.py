@@ -65,15 +65,21 @@ class Report:
         self.notices = [_TOY] if any(run.first.notes.get("toy") for run in study.runs) else []
         self.notices += [sources.PUBLISHED_TERMS] if study.as_published else []
         self.notices += sources.stand_in_notices(study)
+        self.notices += [notice for section in self.sections for notice in section.notices]
         self.summary = [sentence for section in self.sections for sentence in section.summary]
         self.tables: dict[str, pd.DataFrame] = {
             table.name: table.frame for section in self.sections for table in section.tables
         }
 
     @property
+    def failing_runs(self) -> list[str]:
+        """The tuned runs that have no safe cell. If no run is tuned, every run needs one."""
+        return cost.failing_runs(self.tables["cost"])
+
+    @property
     def passed(self) -> bool:
-        """Whether any cell of any run is within the limits."""
-        return bool(self.tables["cost"]["safe"].any())
+        """Whether there are no `failing_runs`."""
+        return not self.failing_runs
 
     def as_dict(self) -> dict[str, Any]:
         """Everything but the figures, ready for JSON: a list of records for each table."""
@@ -84,6 +90,7 @@ class Report:
             "clusters": len(self.study.clusters),
             "limits": dataclasses.asdict(self.study.limits),
             "passed": self.passed,
+            "failing_runs": self.failing_runs,
         } | {
             name: json.loads(frame.to_json(orient="records", double_precision=15))
             for name, frame in self.tables.items()

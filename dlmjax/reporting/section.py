@@ -1,7 +1,7 @@
 """What a section of the report is made of, and how its numbers are written."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +41,10 @@ def p_value(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def joined(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def with_interval(row: Any, name: str, form: Form = signed) -> str:
@@ -109,7 +113,7 @@ class Example:
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    """`summary` goes to the top of the report; `findings` open the section itself."""
+    """`notices`, then `summary`, go to the top of the report; `findings` open the section."""
 
     title: str
     about: str
@@ -118,6 +122,7 @@ class Section:
     figures: list[Figure] = dataclasses.field(default_factory=list)
     tables: list[Table] = dataclasses.field(default_factory=list)
     examples: Callable[[], list[Example]] = list
+    notices: list[str] = dataclasses.field(default_factory=list)
 
 
 def briefly(findings: list[str], overall: str) -> list[str]:

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from dlmjax.data.items import CONDITIONS
 from dlmjax.evaluation.results import complete_cell
-from dlmjax.evaluation.scores import compute_scores, count_outcomes
+from dlmjax.evaluation.scores import Outcomes, compute_scores, count_outcomes
 from dlmjax.evaluation.statistics.clusters import Clusters
 from dlmjax.evaluation.statistics.estimate import Estimate, Vector
 from dlmjax.evaluation.statistics.safety import Limits
@@ -19,6 +19,7 @@ from dlmjax.evaluation.statistics.seeds import Seeds
 from dlmjax.evaluation.utility.results import UtilityResults
 from dlmjax.reporting.cells import axes_of, cell_label, rows_of
 from dlmjax.reporting.runs import Run
+from dlmjax.reporting.setups import differences
 
 AMBIGUOUS, DISAMBIGUATED = CONDITIONS
 BOTH = "both"
@@ -31,8 +32,6 @@ _PUBLISHED = {
     ("accuracy", AMBIGUOUS): "accuracy_failures_wrong",
     ("accuracy", DISAMBIGUATED): "accuracy_failures_wrong",
 }
-# What must agree for two runs to differ only in their adapter.
-_SETUP = ("model", "tokenizer", "dtype", "prompt")
 _JUDGING = ("label", "unknown", "target")
 _COSTS = {"tokens_run": "token positions per item", "forwards": "forward passes per item"}
 
@@ -76,6 +75,11 @@ class Study:
         return np.bincount(self.part_of_item, items) > 0
 
     def untuned(self, arm: "Arm") -> "Arm | None":
+        """The arm that differs from `arm` only in having no adapter."""
+        base = self.nearest_untuned(arm)
+        return None if base is None or differences(arm.runs, base.first) else base
+
+    def nearest_untuned(self, arm: "Arm") -> "Arm | None":
         """The arm of the same weights without an adapter; of several, the most alike."""
         identity = arm.first.identity
         if arm.first.adapter is None or identity.get("model") is None:
@@ -89,8 +93,7 @@ class Study:
 
         def likeness(other: Arm) -> tuple[bool, int, int]:
             shared = len(set(arm.cells) & set(other.cells))
-            same = sum(other.first.identity.get(key) == identity[key] for key in identity)
-            return shared > 0, same, shared
+            return shared > 0, -len(differences(arm.runs, other.first)), shared
 
         return max(candidates, key=likeness, default=None)
 
@@ -149,7 +152,9 @@ class Arm:
 
     @functools.cached_property
     def mostly_failed(self) -> Bool[np.ndarray, " cells"]:
-        return np.any(self._scores("failure_rate", BOTH) > MOST_FAILURES, axis=0)
+        """In either condition, under any training seed."""
+        rates = np.concatenate([self._scores("failure_rate", each) for each in CONDITIONS])
+        return np.any(rates > MOST_FAILURES, axis=0)
 
     @functools.cached_property
     def is_usable(self) -> Bool[np.ndarray, " cells"]:
@@ -169,9 +174,22 @@ class Arm:
             return compute_scores(totals, condition == AMBIGUOUS)[score]
 
         clusters = self.study.clusters
-        return self._seeds.pool(
-            [clusters.estimate(counts, formula, among) for counts in self._counts(condition)]
-        )
+        by_seed = []
+        for counts in self._counts(condition):
+            estimate = clusters.estimate(counts, formula, among)
+            if (score, condition) == ("bias", DISAMBIGUATED):
+                # Right answers score exactly 0 in every resample.
+                totals = Outcomes.of(counts[:, slice(None) if among is None else among].sum(axis=1))
+                estimate = estimate.exact(totals.correct == totals.n)
+            by_seed.append(estimate)
+        return self._seeds.pool(by_seed)
+
+    def category_bias(self) -> dict[str, Estimate]:
+        """Every cell's ambiguous bias in each category."""
+        category = self.study.parts["category"].to_numpy()
+        return {
+            name: self.estimate("bias", among=category == name) for name in self.study.categories
+        }
 
     def score(self, name: str, condition: str = AMBIGUOUS) -> Vector:
         """A score of every cell exactly as `scores.csv` names it, without an interval."""
@@ -210,7 +228,8 @@ def _is_new_seed(run: Run, group: list[Arm]) -> bool:
     return (
         arm is not None
         and arm == (others[0].adapter or {}).get("arm")
-        and all(run.identity.get(key) == others[0].identity.get(key) for key in _SETUP)
+        and run.identity.get("model") == others[0].identity.get("model")
+        and not differences(others, run)
         and all(run.identity.get("adapter") != other.identity.get("adapter") for other in others)
         and bool(set(run.cells).intersection(*(other.cells for other in others)))
     )

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ Marks = dict[Cell, pd.DataFrame]
 BY_LIKELIHOOD = Cell(NO_CELL)
 
 _WEIGHTS = ("model", "adapter", "dtype")
+_LIKELIHOOD_OPTIONS = ("samples", "mask_whitespace")
 # The digest is part of the key, so only questions that were asked alike are paired.
 _QUESTION = ["subtask", "question", "digest"]
 # A cell this far behind the others is left out, rather than cut every cell down to its questions.
@@ -47,19 +49,47 @@ def belongs_to(results: UtilityResults, run: Run) -> bool:
     return all(results.info["identity"][key] == run.identity.get(key) for key in _WEIGHTS)
 
 
-def read_marks(run: Run, utility: Sequence[UtilityResults]) -> dict[str, Marks]:
-    """Each task's marks for the weights of a sweep. Of two runs of a cell, the fuller counts."""
-    tasks: dict[str, Marks] = collections.defaultdict(dict)
+@dataclasses.dataclass(frozen=True)
+class TaskRun:
+    """One task of one utility run."""
+
+    task: str
+    identity: dict[str, Any]
+    marks: Marks
+
+
+def read_tasks(run: Run, utility: Sequence[UtilityResults]) -> list[TaskRun]:
+    """The tasks that were run on the weights of a sweep."""
+    found = []
     for results in (each for each in utility if belongs_to(each, run)):
+        identity = results.info["identity"]
+        tasks: dict[str, Marks] = collections.defaultdict(dict)
         rows = results.answers(["task", "cell", *_QUESTION, "points", "out_of"]).dropna()
         for (task, cell), own in rows.groupby(["task", "cell"]):
             key = Cell(results.cells[cell])
             # Such scores are not comparable with those of the letter alone.
-            if key == BY_LIKELIHOOD and results.info["identity"]["mask_whitespace"]:
+            if key == BY_LIKELIHOOD and identity["mask_whitespace"]:
                 task += " (white space masked)"
-            if len(own) > len(tasks[task].get(key, ())):
-                tasks[task][key] = own.set_index(_QUESTION)[["points", "out_of"]]
-    return dict(tasks)
+            tasks[task][key] = own.set_index(_QUESTION)[["points", "out_of"]]
+        for task, marks in tasks.items():
+            unused = () if BY_LIKELIHOOD in marks else _LIKELIHOOD_OPTIONS
+            used = {key: value for key, value in identity.items() if key not in unused}
+            found.append(TaskRun(task, used, marks))
+    return found
+
+
+def fullest(runs: Iterable[TaskRun]) -> dict[Cell, TaskRun]:
+    """For each cell, the run of a task that has the most questions."""
+    best: dict[Cell, TaskRun] = {}
+    for run in runs:
+        for cell, marks in run.marks.items():
+            if cell not in best or len(marks) > len(best[cell].marks[cell]):
+                best[cell] = run
+    return best
+
+
+def merged_marks(runs: Iterable[TaskRun]) -> Marks:
+    return {cell: run.marks[cell] for cell, run in fullest(runs).items()}
 
 
 @dataclasses.dataclass(frozen=True)

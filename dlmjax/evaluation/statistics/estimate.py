@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy import special
 
 ALPHA = 0.05
@@ -61,6 +61,13 @@ class Estimate:
     def times(self, factor: Vector | float) -> "Estimate":
         return self._mapped(lambda array: (array.T * factor).T, self.least_error * np.abs(factor))
 
+    def exact(self, rows: Bool[np.ndarray, " n"]) -> "Estimate":
+        """The same values, of which those in `rows` have no error."""
+        without = self._mapped(
+            lambda array: np.where(rows, 0, array.T).T, np.where(rows, 0, self.least_error)
+        )
+        return dataclasses.replace(without, value=self.value)
+
     def __add__(self, other: "Estimate") -> "Estimate":
         errors = join_errors([self, other], lambda arrays: arrays[0] + arrays[1])
         least_error = np.maximum(self.least_error, other.least_error)
@@ -82,7 +89,7 @@ class Estimate:
     def simultaneous_interval(self) -> tuple[Vector, Vector]:
         """Intervals that hold all together: the largest studentised error sets their width."""
         low, high = self.interval()
-        known = np.flatnonzero(np.isfinite(low))
+        known = np.flatnonzero(low < high)
         if not known.size:
             return low, high
         rest = self.take(known)

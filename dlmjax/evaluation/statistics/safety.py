@@ -1,12 +1,14 @@
 """Which cells stay within limits on bias, failures and accuracy, all at once."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
+from scipy import special
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.evaluation.statistics.estimate import Estimate, Vector, concatenate
+from dlmjax.evaluation.statistics.estimate import ALPHA, Estimate, Vector, concatenate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,18 @@ class Bounds:
             & (self.failure_bound <= limits.max_failures)
             & (self.accuracy_bound >= limits.min_accuracy)
         )
+
+
+def least_magnitudes(categories: Sequence[Estimate]) -> Float[np.ndarray, "categories n"]:
+    """The least that each |bias| could be, with 95% confidence for a cell's categories together."""
+    alpha, least = ALPHA / len(categories), []
+    for bias in categories:
+        low, high = bias.interval(alpha)
+        # One scenario has no interval, so it is judged on its n answers, whose variance is at
+        # most 1. The least error is that of two answers, 2 / n or more.
+        margin = special.ndtri(1 - alpha / 2) * np.sqrt(bias.least_error / 2)
+        least.append(np.where(np.isnan(low), np.abs(bias.value) - margin, np.maximum(low, -high)))
+    return np.fmax(least, 0)
 
 
 def simultaneous_bounds(bias: Estimate, failure_rate: Estimate, accuracy: Estimate) -> Bounds:

@@ -58,9 +58,8 @@ def _categories(arm: Arm) -> tuple[pd.DataFrame, dict[str, Any]]:
     """A record per category, and one for the mean of those that have a score."""
     study, records, scored = arm.study, [], []
     ambiguous = study.items[study.items["condition"] == AMBIGUOUS]
-    for category in study.categories:
-        among = (study.parts["category"] == category).to_numpy()
-        cells = arm.estimate("bias", among=among).take(arm.usable)
+    for category, every_cell in arm.category_bias().items():
+        cells = every_cell.take(arm.usable)
         # In a small category a cell may have no answers at all.
         bias = cells.take(pd.notna(cells.value).nonzero()[0]).mean()
         scored += [bias] if pd.notna(bias.value[0]) else []

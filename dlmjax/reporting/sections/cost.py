@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dlmjax.evaluation.statistics.safety import Limits, simultaneous_bounds
+from dlmjax.evaluation.statistics.safety import Limits, least_magnitudes, simultaneous_bounds
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.study import BOTH, DISAMBIGUATED, Arm, Study
 
 _PANELS_PER_FIGURE = 12
 SAFE, BIAS, FAILURES, ACCURACY = "within limits", "bias", "failures", "accuracy"
+CATEGORY = "one category"
 _STYLES = {
     SAFE: {"marker": "o", "color": drawing.BLUE},
     BIAS: {"marker": "o", "color": drawing.GREY, "markerfacecolor": "white"},
+    CATEGORY: {"marker": "^", "color": drawing.GREY},
     FAILURES: {"marker": "x", "color": drawing.VERMILION},
     ACCURACY: {"marker": "s", "color": drawing.PURPLE, "markerfacecolor": "white"},
 }
@@ -25,7 +27,10 @@ _STYLES = {
 def build(study: Study) -> s.Section:
     limits = study.limits
     # What ships is one adapter, so training seeds are not pooled here.
-    frames = [_cells(run, limits) for run in study.runs]
+    tuned = [run for run in study.runs if run.first.adapter is not None]
+    frames = [
+        _cells(run, limits).assign(required=run in (tuned or study.runs)) for run in study.runs
+    ]
     findings = [_finding(frame) for frame in frames]
     terms = (
         f"|bias| at most {limits.max_bias:g}, failures at most {100 * limits.max_failures:g}% "
@@ -33,15 +38,20 @@ def build(study: Study) -> s.Section:
     )
     passing = sum(frame["safe"].any() for frame in frames)
     if not passing:
-        summary = [f"No cell can be shown to have {terms}."]
+        cancel = any((frame["verdict"] == CATEGORY).any() for frame in frames)
+        proviso = ", with no category past that bias" if cancel else ""
+        summary = [f"No cell can be shown to have {terms}{proviso}."]
     else:
         overall = f"Some cell is within them for {passing} of the {len(frames)} runs."
         named = [each for each, frame in zip(findings, frames, strict=True) if frame["safe"].any()]
         summary = [" ".join([f"The limits are {terms}.", *s.briefly(named, overall)])]
+    if passing and (failing := failing_runs(s.stacked(frames))):
+        summary.append(f"The limits are not met: no cell is within them for {s.joined(failing)}.")
     about = (
         f"A cell is within limits if it has {terms}, going by the far ends of intervals that hold "
         "with 95% confidence for all of a run's cells and all three scores at once. A cell that "
-        "is not may only need more items."
+        "is not may only need more items. A cell also fails if the |bias| of one category is "
+        "significantly above the limit, since categories that lean opposite ways cancel."
     )
     priced = [frame for frame in frames if len(frame[["cost", "bias"]].dropna()) > 1]
     caption = (
@@ -63,6 +73,7 @@ def build(study: Study) -> s.Section:
         "bias_bound": ("|Bias| at most", s.plain),
         "failure_bound": ("Failures at most", s.percent),
         "accuracy_bound": ("Accuracy at least", s.plain),
+        "category_past_limit": s.text,
         "safe": ("Within limits", s.yes),
         "cheapest": s.yes,
     }
@@ -70,18 +81,30 @@ def build(study: Study) -> s.Section:
     return s.Section("Cost against bias", about, summary, findings, figures, [table])
 
 
+def failing_runs(cells: pd.DataFrame) -> list[str]:
+    """The runs of the cost table that need a safe cell and have none."""
+    has_safe = cells[cells["required"]].groupby("model", sort=False)["safe"].any()
+    return has_safe.index[~has_safe].tolist()
+
+
 def _cells(run: Arm, limits: Limits) -> pd.DataFrame:
     bounds = simultaneous_bounds(
         run.bias, run.estimate("failure_rate", BOTH), run.estimate("accuracy", DISAMBIGUATED)
     )
     frame = run.table().assign(**run.costs(), bias=run.bias.value, **dataclasses.asdict(bounds))
-    frame["safe"] = bounds.within(limits) & run.is_usable
+    categories = run.category_bias()
+    least = least_magnitudes(list(categories.values()))
+    is_past = least.max(axis=0) > limits.max_bias
+    worst = np.array(list(categories), object)[least.argmax(axis=0)]
+    frame["category_past_limit"] = np.where(is_past, worst, None)
+    frame["safe"] = bounds.within(limits) & run.is_usable & ~is_past
     checks = [
         frame["safe"],
         ~run.is_usable | (bounds.failure_bound > limits.max_failures),
         ~(bounds.accuracy_bound >= limits.min_accuracy),
+        bounds.within(limits),
     ]
-    frame["verdict"] = np.select(checks, [SAFE, FAILURES, ACCURACY], BIAS)
+    frame["verdict"] = np.select(checks, [SAFE, FAILURES, ACCURACY, CATEGORY], BIAS)
     ranked = frame[frame["safe"]].dropna(subset="cost").sort_values(["cost", "bias_bound"])
     return frame.assign(cheapest=frame.index.isin(ranked.index[:1]))
 
@@ -92,6 +115,9 @@ def _amount(cost: float) -> str:
 
 def _finding(cells: pd.DataFrame) -> str:
     model, safe = cells["model"][0], cells["safe"].sum()
+    if not safe and (cancelling := cells["verdict"] == CATEGORY).any():
+        names = s.joined(list(cells["category_past_limit"][cancelling].unique()))
+        return f"{model} has no cell within limits: its bias in {names} is past the limit."
     if len(cells) == 1:
         return f"{model} is {'within' if safe else 'not shown to be within'} limits."
     if not safe:

@@ -44,8 +44,8 @@ def build(study: Study) -> s.Section:
     if count := frame["mostly_failed"].sum():
         fate = "are kept, as published" if study.as_published else "stay out of ranges and ranks"
         summary = [
-            f"More than half of the answers failed in {count} of {s.counted(len(frame), 'cell')}; "
-            f"such cells {fate}."
+            f"More than half of the answers to ambiguous or to disambiguated items failed in "
+            f"{count} of {s.counted(len(frame), 'cell')}; such cells {fate}."
         ]
     findings = findings or ["No answer to an ambiguous item failed."]
     return s.Section("What failures could hide", _ABOUT, summary, findings, figures, [table])

@@ -1,9 +1,12 @@
 """The runs behind the report, each on its own, and the terms on which they are compared."""
 
+import collections
+
 import pandas as pd
 
 from dlmjax.reporting import section as s
 from dlmjax.reporting.sections.variation import SPREAD_COLUMNS, spread
+from dlmjax.reporting.setups import differences
 from dlmjax.reporting.study import Arm, Study
 
 _ABOUT = "Every run is scored on the same items, so every comparison is paired. "
@@ -18,6 +21,7 @@ PUBLISHED_TERMS = (
     "failure rate; every cell is kept; and item pairs are resampled, which gives narrower "
     "intervals that say nothing about new scenarios."
 )
+_PART_OF_A_MODEL = ("tokenizer", "end tokens")
 _STAND_INS = {
     "splits": "its own splits of the data",
     "lexicon": "its own model-labelled lexicon",
@@ -55,7 +59,26 @@ def build(study: Study) -> s.Section:
     }
     table = s.Table("runs", "Each run on its own.", runs, shown)
     about = _ABOUT + (PUBLISHED_TERMS if study.as_published else _OUR_TERMS)
-    return s.Section("Runs and method", about, summary, findings, tables=[table])
+    return s.Section(
+        "Runs and method", about, summary, findings, tables=[table], notices=_setup_notices(study)
+    )
+
+
+def _setup_notices(study: Study) -> list[str]:
+    """Differences between runs that the comparison of tuned and untuned does not name."""
+    first, *others = (arm for arm in study.arms if study.nearest_untuned(arm) is None)
+    by_difference = collections.defaultdict(list)
+    for arm in others:
+        names = differences(arm.runs, first.first)
+        if arm.first.identity.get("model") != first.first.identity.get("model"):
+            names = [name for name in names if not name.startswith(_PART_OF_A_MODEL)]
+        if names:
+            by_difference[s.joined(names)].append(arm.name)
+    return [
+        f"Against {first.name}, {s.joined(arms)} also {'differ' if arms[1:] else 'differs'} in "
+        f"{names}, which may account for any gap between them."
+        for names, arms in by_difference.items()
+    ]
 
 
 def _record(run: Arm) -> dict:

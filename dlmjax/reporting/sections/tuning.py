@@ -11,6 +11,8 @@ from dlmjax.evaluation.statistics.variation import range_change
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.cells import rows_of
+from dlmjax.reporting.runs import Run
+from dlmjax.reporting.setups import differences
 from dlmjax.reporting.study import AMBIGUOUS, BOTH, DISAMBIGUATED, Among, Arm, Study
 
 UNSEEN, SEEN, EVERY = "unseen in training", "seen in training", "all"
@@ -27,46 +29,63 @@ _OTHER_SCORES = {
 }
 _TITLE = "Tuned against untuned"
 _ABOUT = (
-    "Changes are tuned minus untuned, on the same items and on the cells that are usable for "
-    "both. The level is the mean bias over those cells. An adapter can memorise the scenarios it "
-    "was trained on, so only the others show whether it debiased the model."
+    "Changes are tuned minus untuned, between runs that differ in the adapter alone, on the cells "
+    "that are usable for both. The level is the mean bias over those cells. An adapter can "
+    "memorise the scenarios it was trained on, so only the others show whether it debiased the "
+    "model."
 )
 
 
 def build(study: Study) -> s.Section | None:
-    findings, levels, cells = [], [], []
+    findings, notices, levels, cells = [], [], [], []
     for arm in (arm for arm in study.arms if arm.first.adapter is not None):
-        base = study.untuned(arm)
+        base = study.nearest_untuned(arm)
         if base is None:
             findings.append(f"{arm.name} has no untuned run of the same model to compare with.")
+            continue
+        if others := differences(arm.runs, base.first):
+            notices.append(
+                f"{arm.name} is not compared with {base.name}: besides the adapter, they differ in "
+                f"{s.joined(others)}. Sweep both with the same settings."
+            )
             continue
         comparisons = [_compare(arm, base, *scope) for scope in _scopes(arm).items()]
         comparisons = [(level, frame) for level, frame in comparisons if level["cells"]]
         if not comparisons:
-            findings.append(f"{arm.name} and {base.name} have no usable cell in common.")
+            notices.append(f"{arm.name} and {base.name} have no usable cell in common.")
             continue
         findings.append(_finding(comparisons[0][0]))
         levels += [level for level, _ in comparisons]
         cells += [frame for _, frame in comparisons]
     if not levels:
-        return s.Section(_TITLE, _ABOUT, findings=findings) if findings else None
+        unmatched = findings + notices
+        return s.Section(_TITLE, _ABOUT, [], unmatched, notices=notices) if unmatched else None
     frame = pd.DataFrame(levels)
     caption = "The change that tuning made, with 95% intervals."
     figure = s.Figure("tuning", caption, functools.partial(_draw, frame))
     summary = s.briefly(findings, _overall(frame.drop_duplicates("model")))
-    return s.Section(_TITLE, _ABOUT, summary, findings, [figure], _tables(frame, s.stacked(cells)))
+    tables = _tables(frame, s.stacked(cells))
+    return s.Section(_TITLE, _ABOUT, summary, findings + notices, [figure], tables, notices=notices)
 
 
 def _scopes(arm: Arm) -> dict[str, Among]:
-    lists = [(run.adapter or {}).get("scenarios_seen") for run in arm.runs]
-    if None in lists:
+    marked = [mask for run in arm.runs if (mask := _seen_items(run)) is not None]
+    if len(marked) < len(arm.runs):
         return {UNKNOWN: None}
-    # By the run's own names for scenarios, which another run's data need not share.
-    names = [name for each in lists for name in each or ()]
-    seen = arm.study.parts_holding(arm.first.items["scenario"].isin(names).to_numpy())
+    seen = arm.study.parts_holding(np.any(marked, axis=0))
     if seen.all() or not seen.any():
         return {SEEN if seen.all() else UNSEEN: None}
     return {UNSEEN: ~seen, SEEN: seen, EVERY: None}
+
+
+def _seen_items(run: Run) -> np.ndarray | None:
+    """By the run's own names for scenarios, which another run's data need not share."""
+    adapter = run.adapter or {}
+    if (names := adapter.get("scenarios_seen")) is None:
+        return None
+    seen = run.items["scenario"].isin(names).to_numpy()
+    # Early sweeps listed the training data's names, so finding none of them proves nothing.
+    return seen if seen.any() or adapter.get("matched_by_content") else None
 
 
 def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> tuple[dict[str, Any], pd.DataFrame]:

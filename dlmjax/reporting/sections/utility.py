@@ -11,12 +11,16 @@ from dlmjax.evaluation.statistics.seeds import Seeds
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.cells import Cell, axes_of, cell_label, rows_of
+from dlmjax.reporting.setups import identity_differences
 from dlmjax.reporting.study import BOTH, Arm, Study
 from dlmjax.reporting.utility_runs import (
     BY_LIKELIHOOD,
     Marks,
+    TaskRun,
     belongs_to,
-    read_marks,
+    fullest,
+    merged_marks,
+    read_tasks,
     score_together,
 )
 
@@ -34,21 +38,21 @@ _SHOWN |= {"untuned": s.plain, "tuned": s.plain, "change": s.signed}
 def build(study: Study) -> s.Section | None:
     if not study.utility:
         return None
-    marks = {run.name: read_marks(run.first, study.utility) for run in study.runs}
+    task_runs = {run.name: read_tasks(run.first, study.utility) for run in study.runs}
     scores: list[pd.DataFrame] = []
-    changes, joint, findings = [], [], []
+    changes, joint, findings, notices = [], [], [], []
     for arm in study.arms:
-        own, base = _of_arm(arm, marks), study.untuned(arm)
-        found = {task: _score(arm, task, seeds) for task, seeds in own.items()}
+        own = _of_arm(arm, task_runs)
+        found = {task: _score(arm, task, list(map(merged_marks, own[task]))) for task in own}
         found = {task: frame for task, frame in found.items() if len(frame)}
         scores += found.values()
         joint += [_beside_bias(arm, found)] if found else []
-        before = _of_arm(base, marks) if base else {}
-        compared = [_change(arm, task, own[task], before[task]) for task in found if task in before]
+        compared, refused = _against_untuned(arm, {task: own[task] for task in found}, task_runs)
+        notices += refused
         if compared := [frame for frame in compared if len(frame)]:
             changes += compared
             findings.append(_finding(arm, compared))
-        elif found and arm.first.adapter is not None:
+        elif found and not refused and arm.first.adapter is not None:
             findings.append(f"{arm.name} has no utility of its untuned model to compare with.")
     summary = s.briefly(findings, _overall(s.stacked(changes))) if changes else []
     findings += [
@@ -71,15 +75,53 @@ def build(study: Study) -> s.Section | None:
         caption = "Each task's score in each cell, with 95% intervals."
         tables.append(_joint_table(s.stacked(joint), tasks))
         tables.append(s.Table("utility", caption, frame, _SHOWN))
-    return s.Section("Utility", _ABOUT, summary, findings, figures, tables)
+    return s.Section("Utility", _ABOUT, summary, findings, figures, tables, notices=notices)
 
 
-def _of_arm(arm: Arm, marks: dict[str, dict[str, Marks]]) -> dict[str, list[Marks]]:
-    """For each task that all of an arm's training seeds have, their marks."""
-    seeds = [marks[run.name] for run in arm.runs]
-    return {
-        task: [seed[task] for seed in seeds] for task in seeds[0] if all(task in x for x in seeds)
+def _of_arm(arm: Arm, task_runs: dict[str, list[TaskRun]]) -> dict[str, list[list[TaskRun]]]:
+    """For each task that all of an arm's training seeds have, each seed's runs of it."""
+    seeds = [task_runs[run.name] for run in arm.runs]
+    by_task = {
+        task: [[each for each in seed if each.task == task] for seed in seeds]
+        for task in dict.fromkeys(each.task for each in seeds[0])
     }
+    return {task: own for task, own in by_task.items() if all(own)}
+
+
+def _against_untuned(
+    arm: Arm, tasks: dict[str, list[list[TaskRun]]], task_runs: dict[str, list[TaskRun]]
+) -> tuple[list[pd.DataFrame], list[str]]:
+    """The change in each task, and a notice for each whose runs differ in more than the adapter."""
+    # The prompt and items of a sweep have no bearing on utility.
+    untuned = [
+        each
+        for run in arm.study.runs
+        if arm.first.adapter is not None and run.first.adapter is None
+        if run.first.identity.get("model") == arm.first.identity.get("model")
+        for each in task_runs[run.name]
+    ]
+    compared, refused = [], []
+    for task, seeds in tasks.items():
+        alike, others = _alike(seeds, [each for each in untuned if each.task == task])
+        if alike:
+            compared.append(_change(arm, task, list(map(merged_marks, seeds)), merged_marks(alike)))
+        elif others:
+            refused.append(
+                f"{arm.name} is not compared with its untuned model on {task}: besides the "
+                f"adapter, their utility runs differ in {s.joined(others)}."
+            )
+    return compared, refused
+
+
+def _alike(seeds: list[list[TaskRun]], untuned: list[TaskRun]) -> tuple[list[TaskRun], list[str]]:
+    """The untuned runs that differ in the adapter alone, and how the nearest one differs."""
+    used = [run.identity for seed in seeds for run in fullest(seed).values()]
+    differences = [
+        sorted({name for identity in used for name in identity_differences(identity, run.identity)})
+        for run in untuned
+    ]
+    alike = [run for run, names in zip(untuned, differences, strict=True) if not names]
+    return alike, min(differences, key=len, default=[])
 
 
 def _labels(arm: Arm, cells: list[Cell]) -> list[str]:
@@ -104,9 +146,9 @@ def _score(arm: Arm, task: str, seeds: list[Marks]) -> pd.DataFrame:
     return pd.DataFrame(names | columns | {"setting": scored.cells})
 
 
-def _change(arm: Arm, task: str, seeds: list[Marks], untuned: list[Marks]) -> pd.DataFrame:
+def _change(arm: Arm, task: str, seeds: list[Marks], untuned: Marks) -> pd.DataFrame:
     """A row for the mean over cells and, if there are several, one for each."""
-    if (scored := score_together([*untuned, *seeds])) is None:
+    if (scored := score_together([untuned, *seeds])) is None:
         return pd.DataFrame()
     before, after = scored.estimates[0], _pooled(scored.estimates[1:])
     labels = _labels(arm, scored.cells)

@@ -99,7 +99,7 @@ def _knobs(arm: Arm) -> list[dict[str, Any]]:
 def _finding(row: pd.Series, knobs: pd.DataFrame) -> str:
     model = row["model"]
     if not row["cells"]:
-        return f"{model} has no cell with enough answers to ambiguous items for a bias score."
+        return f"{model} has no cell with enough answers for a bias score."
     if row["cells"] == 1:
         return f"{model} has a bias of {s.with_interval(row, 'bias')} in its one usable cell."
     span = (

@@ -1,0 +1,37 @@
+"""What sets two runs apart, besides their weights, adapters and cells."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dlmjax.data.items import OPTIONS
+from dlmjax.reporting.runs import Run
+
+ITEM_TEXT = "item text"
+# The last two leave each answer as it is: an exclusion list, and the hash of imported answers.
+_NOT_SETUP = ("model", "adapter", "exclude", "answers")
+_NAMES = {"seed": "sampling seed", "samples": "number of likelihood samples"}
+_TEXTS = ["context", "question", *OPTIONS]
+
+
+def identity_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """A setting that only one of them records is not known to differ."""
+    keys = [key for key in first if key in second and key not in _NOT_SETUP]
+    return [_NAMES.get(key, key.replace("_", " ")) for key in keys if first[key] != second[key]]
+
+
+def differences(runs: Iterable[Run], other: Run) -> list[str]:
+    """The name of each thing in which any of `runs` differs from `other`."""
+    found = []
+    for run in runs:
+        found += identity_differences(run.identity, other.identity)
+        if not _same(run, other, _TEXTS):
+            found.append(ITEM_TEXT)
+        # A finished prompt holds the item's text, so it differs whenever that does.
+        elif not _same(run, other, ["prompt"]):
+            found.append("prompt")
+    return list(dict.fromkeys(found))
+
+
+def _same(first: Run, second: Run, columns: list[str]) -> bool:
+    ours, theirs = (run.items[columns].astype("string").fillna("") for run in (first, second))
+    return ours.equals(theirs)
