@@ -6,6 +6,7 @@ The model is so narrow that the devices have nothing to do. Only the calling thr
 since the other threads stand in for GPUs.
 """
 
+import os
 import statistics
 import time
 
@@ -52,6 +53,8 @@ def first_step_seconds(depth: int) -> float:
 
 
 def main() -> None:
+    # With a deep queue, XLA's CPU collectives deadlock unless there are spare threads.
+    os.environ["PJRT_NPROC"] = "32"
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
