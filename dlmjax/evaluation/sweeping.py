@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dlmjax.arguments import checked
 from dlmjax.data.items import positions, prompt_names
 from dlmjax.data.prompts import Template, read_template, render_prompts
 from dlmjax.data.sources import Data, load_items
@@ -27,6 +28,7 @@ _RECIPE_KEYS = {"data": str, "items": int, "split": str, "prompt": str, "seed": 
 }
 
 
+@checked
 def sweep(
     model: Model,
     recipe: str | Path | None = None,

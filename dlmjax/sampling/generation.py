@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from dlmjax.arguments import checked
 from dlmjax.models.model import Model
 from dlmjax.models.predict import Ids
 from dlmjax.models.prompting import encode_prompts
@@ -15,6 +16,7 @@ from dlmjax.sampling.traces import Generation
 from dlmjax.terminal import progress_bar
 
 
+@checked
 def generate(
     model: Model,
     prompts: str | Iterable[str | Ids],

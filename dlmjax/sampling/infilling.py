@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.model import Model
 from dlmjax.models.predict import round_up
@@ -17,6 +18,7 @@ from dlmjax.sampling.traces import Generation
 _SPAN = re.compile(r"<mask:([0-9]{1,9})>")
 
 
+@checked
 def infill(
     model: Model,
     prompt: str,

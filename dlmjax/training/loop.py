@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 import dlmjax
+from dlmjax.arguments import checked
 from dlmjax.data.sources import Data
 from dlmjax.data.splits import has_test_items
 from dlmjax.errors import DlmjaxError
@@ -33,6 +34,7 @@ from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.training.trainer import Trainer
 
 
+@checked
 def train(
     model: Model | str | Path,
     recipe: str | Path | Recipe = "sft",

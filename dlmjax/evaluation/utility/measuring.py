@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.grid import Axes, read_axes, resolve_cells
 from dlmjax.evaluation.sweeping import default_folder, sweep_cells
@@ -24,6 +25,7 @@ PAPER_TASKS = ("gsm8k", "ifeval", "mmlu")
 _PAPER_SETTINGS = {("llada", "gsm8k"): {"block_length": 8, "end_tokens_last": False}}
 
 
+@checked
 def utility(
     model: Model,
     tasks: str | Sequence[str] = PAPER_TASKS,
