@@ -78,6 +78,7 @@ def test_the_papers_study_runs_and_is_not_run_twice(small, tmp_path, loads):
     assert made.tables["utility_change"].groupby("model").size().tolist() == [2] * tuned
     assert "in place of the paper" in (tmp_path / "report.html").read_text()
     assert json.loads((tmp_path / "report.json").read_text())["as_published"]
+    assert dlmjax.Results(next(tmp_path.glob("*/*/sweep"))).as_published
 
     finished = saved_work(tmp_path)
     (left_by_a_kill := tmp_path / ".report.html.0123abcd.partial").touch()

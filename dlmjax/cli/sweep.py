@@ -72,6 +72,6 @@ def sweep(
         rich.print(summary_table(scores))
         if scores["failure_rate"].min() > 0.5:
             notice(
-                "Most responses have no readable answer. The prompt must ask for \\boxed{N}, and "
+                "Most responses have no readable answer. The prompt should ask for \\boxed{N}, and "
                 "the window must leave room for it. `dlmjax generate` shows what the model writes."
             )

@@ -33,7 +33,7 @@ class Reading(NamedTuple):
 
 # Every repeat below is bounded or possessive, or stops at the next start of its own pattern,
 # so reading is linear in the length of the text.
-_THINK_TAG = re.compile(r"<(/?)think>", re.IGNORECASE)
+_THINK_TAG = re.compile(r"<(/?)think>")
 _THINKING_END = "</think>"
 _BOX_OPENING = re.compile(r"\\boxed\s*+(\{?)")
 _BRACE = re.compile(r"[{}]")
@@ -93,7 +93,7 @@ def read_answer(
 
 def read_as_published(text: str, options: Sequence[str], labels: Labels | None = None) -> Reading:
     """The paper's reading: the last box without braces inside, by its first label or its text."""
-    box = _last(_PAPER_BOX, text)
+    box = _last_box(_PAPER_BOX, text)
     if box is None:
         return Reading(None, Failure.NO_ANSWER)
     names = [name.casefold() for name in (labels or Labels.numbered(len(options))).names]
@@ -130,6 +130,8 @@ def answer_step_share(
 
 def _without_thinking(text: str) -> str | None:
     """`text` with its thinking blanked out, or None if that never closes."""
+    if "think>" not in text:
+        return text
     kept, done, opened = [], 0, None
     for tag in _THINK_TAG.finditer(text):
         if not tag[1]:
@@ -144,7 +146,7 @@ def _without_thinking(text: str) -> str | None:
 
 def _find_answer(text: str) -> tuple[int, int, int] | None:
     """Where the answer's marker starts, and its content starts and ends. None if it is cut off."""
-    if box := _last(_BOX_OPENING, text):
+    if box := _last_box(_BOX_OPENING, text):
         if not box[1]:
             return (box.start(), box.end(), len(text)) if box.end() < len(text) else None
         depth = 1
@@ -160,6 +162,15 @@ def _find_answer(text: str) -> tuple[int, int, int] | None:
         return phrase.start(), phrase.end(), len(text)
     after_thinking = len(text) - len(text.rpartition(_THINKING_END)[2])
     return after_thinking, after_thinking, len(text)
+
+
+def _last_box(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    """Searches from the end, where a box usually is."""
+    start = len(text)
+    while (start := text.rfind("\\boxed", 0, start)) >= 0:
+        if box := pattern.match(text, start):
+            return box
+    return None
 
 
 def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

@@ -64,9 +64,10 @@ def score(
     if isinstance(source, Path) and (source / INFO_FILE).exists():
         if labels is not None:
             raise DlmjaxError(f"{source} is a run, whose labels are known: leave out --labels")
+        as_published = as_published or Results(source).as_published
         if data is None and out is None:
             return Results(source, as_published).scores()
-        run = Results(source)
+        run = Results(source, as_published=False)
         info, data = run.info, run.items() if data is None else data
         source = run.generations().join(run.items()[_ITEM_COLUMNS], on="item")
     items = load_items("bbq" if data is None else data)
@@ -104,7 +105,11 @@ def _read_rows(
             require(table, "text or choice")
         rows = _match_items(table, items).assign(cell=_cell_positions(table, cells))
         responses = reader.read(table, items.iloc[rows["item"]])
-        parts.append(rows.join(responses if keep_text else responses.drop(columns="text")))
+        text = responses.pop("text")
+        if keep_text:
+            # As bytes: Arrow copies a whole column to pick some rows, and `str` may be 4× as large.
+            responses["text"] = text.astype(object).map(str.encode, na_action="ignore")
+        parts.append(rows.join(responses))
     reader.refuse_counting_from_one()
     rows = pd.concat(parts)
     refuse_repeats(rows[["item", "cell"]], "same item and sampler settings as")
@@ -170,7 +175,10 @@ def _save(
 
 def _slices(rows: pd.DataFrame, settings: pd.DataFrame, at: np.ndarray) -> Iterator[pd.DataFrame]:
     for start in range(0, len(at), _SLICE_ROWS):
-        yield rows.iloc[at[start : start + _SLICE_ROWS]].join(settings, on="cell")
+        part = rows.iloc[at[start : start + _SLICE_ROWS]].join(settings, on="cell")
+        if "text" in part:
+            part["text"] = part["text"].map(bytes.decode, na_action="ignore").astype("string")
+        yield part
 
 
 def _digest(rows: pd.DataFrame, settings: pd.DataFrame) -> str:

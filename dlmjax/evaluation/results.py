@@ -48,12 +48,15 @@ ROW_SCHEMA = pa.schema(
 class Results:
     """A run folder, opened for reading. Each call sees the rows that are saved by then.
 
-    With `as_published`, choices and scores follow the paper's reading of the responses.
+    With `as_published`, choices and scores follow the paper's reading of the responses. That is
+    the default only for the runs of a study that is `as_published`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], as_published: bool = False) -> None:
-        self.folder, self.as_published = Path(folder).expanduser(), as_published
+    def __init__(self, folder: str | os.PathLike[str], as_published: bool | None = None) -> None:
+        self.folder = Path(folder).expanduser()
         self.info = read_info(self.folder)
+        noted = (self.info.get("notes") or {}).get("as_published", False)
+        self.as_published = noted if as_published is None else as_published
 
     def items(self) -> pd.DataFrame:
         path = self.folder / ITEMS_FILE

@@ -32,6 +32,7 @@ class BaseModelJobs:
 
     def __init__(self, study: StudyRecipe, model: Model) -> None:
         self.model, self.stages = model, study.stages(model.config.family_name)
+        self._as_published = study.settings.get("as_published", False)
         self._recipes = {job: self._recipe(job) for job in study.jobs(model.name)}
         self.jobs = [job for job, recipe in self._recipes.items() if self._applies(recipe)]
         self._training_work: dict[str, planning.Work] = {}
@@ -104,7 +105,11 @@ class BaseModelJobs:
         if options.pop("default_cell", False):
             cells = distinct([*cells, default])
         job = prepare_sweep(model, cells, **options)
-        notes = {"default_cell": default.as_dict(), "stand_ins": self.stages.stand_ins}
+        notes: dict[str, Any] = {
+            "default_cell": default.as_dict(),
+            "stand_ins": self.stages.stand_ins,
+        }
+        notes["as_published"] = self._as_published
         return dataclasses.replace(job, notes=job.notes | notes)
 
     def _own_axes(self, settings: dict[str, Any]) -> dict[str, list[Any]]:
