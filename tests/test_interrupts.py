@@ -1,7 +1,9 @@
 """Ctrl-C ends a command wherever it lands, and leaves it time to save."""
 
 import contextlib
+import os
 import signal
+import sys
 import time
 import weakref
 
@@ -11,7 +13,9 @@ from dlmjax.cli.interrupts import exit_on_interrupt
 
 
 @pytest.fixture(autouse=True)
-def default_handler():
+def as_in_a_command(monkeypatch):
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
@@ -37,7 +41,6 @@ def inside_a_finaliser():
     weakref.finalize(set(), press)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     "lands", [press, caught_by_a_library, turned_into_another_error, inside_a_finaliser]
 )

@@ -6,6 +6,7 @@ libraries catch it or turn it into another error while they import.
 
 import _thread
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -33,6 +34,7 @@ def exit_on_interrupt() -> Iterator[None]:
         nonlocal pressed, is_repeat
         if not pressed:
             pressed = True
+            sys.unraisablehook = lambda _: None  # each dropped one would print a traceback
             threading.Thread(target=repeat, daemon=True).start()
         was_repeat, is_repeat = is_repeat, False
         # A repeat must not cut short the saving that the first one started.
@@ -46,8 +48,16 @@ def exit_on_interrupt() -> Iterator[None]:
         leaving = True
         left.set()
         if pressed:
-            sys.exit(128 + signal.SIGINT)
+            _exit_now()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _exit_now() -> None:
+    """Skips Python's shutdown, which crashes if XLA is still compiling in another thread."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(128 + signal.SIGINT)
 
 
 def _is_unwinding() -> bool:
