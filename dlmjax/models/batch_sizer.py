@@ -25,9 +25,7 @@ MEMORY_SHARE = 0.8
 class BatchSizer:
     """Sizes the batches of one job, and halves them if memory runs out all the same.
 
-    while True:
-        with sizer.halving():
-            return run(in_batches_of=sizer.rows(useful, row_bytes))
+    Ask for `rows` inside `while True: with sizer.halving():`, so that a retry gets the new size.
     """
 
     limits: BatchLimits
@@ -112,9 +110,9 @@ def working_itemsize(config: Config, dtype: np.dtype) -> int:
 
 
 def weight_copy_bytes(config: Config, dtype: np.dtype) -> int:
-    """The float32 copy of the head, or of a layer, that such a device makes."""
+    """The head or a layer, when a program widens it to float32, gathers it or joins its parts."""
     largest = max(config.vocab_size * config.width, config.layer_weights)
-    return 4 * largest if working_itemsize(config, dtype) > dtype.itemsize else 0
+    return largest * working_itemsize(config, dtype)
 
 
 def forward_bytes(config: Config, dtype: np.dtype, width: int) -> int:
@@ -126,6 +124,6 @@ def forward_bytes(config: Config, dtype: np.dtype, width: int) -> int:
 
 
 def head_bytes(config: Config, dtype: np.dtype) -> int:
-    """An upper estimate for forming logits `MOST_LOGITS` at a time."""
+    """An upper estimate for forming logits `MOST_LOGITS` at a time, and for their gradient."""
     logits = min(MOST_LOGITS, config.vocab_size * config.max_length)
-    return 3 * 4 * logits + weight_copy_bytes(config, dtype)
+    return 4 * 4 * logits + weight_copy_bytes(config, dtype)

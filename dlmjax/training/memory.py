@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from dlmjax.models.batch_limits import MOST_LOGITS
-from dlmjax.models.batch_sizer import BatchSizer
+from dlmjax.models.batch_sizer import BatchSizer, head_bytes, working_itemsize
 from dlmjax.models.config import Config
 from dlmjax.models.transformer import Remat
 from dlmjax.training.batch import power_of_two_below
@@ -29,7 +28,7 @@ def micro_batch_rows(
     useful = sizer.limits.gradient_tokens // width
     useful = power_of_two_below(min(useful, _MOST_TARGETS // (targets_per_row * sizer.shards)))
     size = row_bytes(config, dtype, width, remat, targets_per_row)
-    return sizer.rows(useful, size, fixed_bytes(config, dtype), work=rows, requested=requested)
+    return sizer.rows(useful, size, head_bytes(config, dtype), work=rows, requested=requested)
 
 
 def row_bytes(
@@ -39,15 +38,12 @@ def row_bytes(
     projected = (config.heads + 2 * config.kv_heads) * config.head_size + 2 * config.mlp_width
     # The allowance on top of the layer's input and its projections is for the adapters.
     kept = config.width if remat == "all" else 1.1 * (2 * config.width + projected)
-    working = 4 * (8 * config.mlp_width + 20 * config.width)
+    working = working_itemsize(config, dtype) * (8 * config.mlp_width + 20 * config.width)
     if config.attention == "xla":
         working += 4 * 5 * config.heads * width
-    return int(width * (config.depth * kept * dtype.itemsize + working)) + 4 * targets_per_row
-
-
-def fixed_bytes(config: Config, dtype: np.dtype) -> int:
-    """The logits of a run of slots with their gradient, and a float32 copy of the head."""
-    return 4 * (6 * MOST_LOGITS + config.vocab_size * config.width)
+    # The next micro-batch's targets are made while this one runs.
+    targets = 2 * 4 * targets_per_row
+    return int(width * (config.depth * kept * dtype.itemsize + working)) + targets
 
 
 def choose_remat(
@@ -55,4 +51,4 @@ def choose_remat(
 ) -> Remat:
     """Running each layer again costs half as much again, so smaller micro-batches come first."""
     one_row = row_bytes(config, dtype, width, "cheap", targets_per_row)
-    return "cheap" if sizer.fits(one_row + fixed_bytes(config, dtype)) else "all"
+    return "cheap" if sizer.fits(one_row + head_bytes(config, dtype)) else "all"

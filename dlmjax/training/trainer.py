@@ -65,6 +65,8 @@ class Trainer:
             started = [optimizer.start(each) for each in parts.pack(self._parts, arrays)]
         self.weights, self.optimizer_state = map(list, zip(*started, strict=True))
         self._sizer = BatchSizer.on(mesh)
+        # Each step makes a gradient as large as the weights.
+        self._sizer.room -= sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(self.weights))
         if mesh.shape["data"] > 1:
             self._sizer.advice = "split the weights over more devices with --fsdp"
         self._run_length = math.ceil(self.steps * recipe.batch_size / jax.process_count())

@@ -132,7 +132,7 @@ def training(machine: Machine, recipe: Recipe, prompts: list[int], answer: int) 
     rows = memory.micro_batch_rows(
         *model, sizer, recipe.batch_size, *shape, recipe.micro_batch_size
     )
-    held = rows // sizer.shards * memory.row_bytes(*model, *shape) + memory.fixed_bytes(*model)
+    held = rows // sizer.shards * memory.row_bytes(*model, *shape) + head_bytes(*model)
     one_way = forward(machine, rows, canvas, answer, _TRUNCATING_PASSES // 2)
     adapting = 6 * adapter * canvas
     costs = [
