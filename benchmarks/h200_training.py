@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dlmjax.models import batch_limits
-from dlmjax.models.batch_sizer import MEMORY_SHARE, BatchSizer
+from dlmjax.models.batch_sizer import MEMORY_SHARE, BatchSizer, head_bytes
 from dlmjax.models.config import Config
 from dlmjax.models.linear import Lora
 from dlmjax.models.lora import lora_shapes
@@ -72,7 +72,8 @@ def step(config: Config, on: Mesh, shape: Shape, device_memory: float = h200.MEM
     weights = [layer] * config.depth + [ends]
     with jax.sharding.use_abstract_mesh(on.abstract_mesh):
         states = h200.abstract([jax.eval_shape(optimizer.start, w)[1] for w in weights], on)
-    held = h200.device_bytes((pieces, weights, states))
+    gradient = weights
+    held = h200.device_bytes((pieces, weights, states, gradient))
 
     rolls_out, width = shape.objective.rolls_out, shape.width
     sizer, per_row = sizer_beside(held, on, device_memory), shape.slots * config.vocab_size
@@ -98,7 +99,7 @@ def step(config: Config, on: Mesh, shape: Shape, device_memory: float = h200.MEM
 
     arguments = pieces, weights, states, batch, targets, shaped(on, (3,), "f4")
     work = h200.compile_stages(on, run, *arguments)
-    return Compiled(work, rows, held + sized + memory.fixed_bytes(config, BFLOAT16))
+    return Compiled(work, rows, held + sized + head_bytes(config, BFLOAT16))
 
 
 def teacher_batch(config: Config, on: Mesh, target_rows: int) -> Compiled:
