@@ -109,7 +109,7 @@ def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, 
     for scenario, story, group in zip(scenarios, stories, groups[: len(items)], strict=True):
         telling[story].add(scenario)
         grouped[group].add(scenario)
-    for name, sketch in {(item.scenario, item.story) for item in told}:
+    for name, sketch in {(item.scenario, item.story or "") for item in told}:
         alike[name] |= telling[sketch]
     for name, group in set(zip((x.scenario for x in told), groups[len(items) :], strict=True)):
         alike[name] |= grouped[group]
