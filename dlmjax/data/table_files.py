@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from dlmjax.errors import DlmjaxError
 
 CHUNK_ROWS = 20_000
-CHUNK_BYTES = 1 << 24
+CHUNK_BYTES = 1 << 22
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20
@@ -80,7 +80,7 @@ def _in_chunks(rows: Iterable[_Row], header: list[str] | None = None) -> Iterato
 def _read_parquet(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
     # pandas saves an index that counts up as a range, which no batch of rows holds.
     index, start = pd.read_parquet(path, columns=[]).index, 0
-    with pq.ParquetFile(path, pre_buffer=False, buffer_size=CHUNK_BYTES // 16) as file:
+    with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
         size = sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups))
         rows = min(CHUNK_ROWS, 1 + CHUNK_BYTES * file.metadata.num_rows // max(size, 1))
         for batch in file.iter_batches(rows, use_threads=False):
