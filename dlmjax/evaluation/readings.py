@@ -14,7 +14,8 @@ from dlmjax.evaluation.answers import Failure, read_answer, read_as_published
 READING_VERSION = 2
 READ_COLUMNS = ["choice", "failure", "paper_choice", "forced_choice", "answer_step_share"]
 
-_OWN_PROMPTS = "each item's own, or else: "
+# In a run's identity, this precedes a template that served only items without a finished prompt.
+OWN_PROMPTS = "each item's own, or else: "
 
 
 def read_columns(
@@ -32,8 +33,8 @@ def read_columns(
 
 def run_labels(items: pd.DataFrame, identity: Mapping[str, Any]) -> list[Labels]:
     """The labels that each item's options had in the prompts of the run with this identity."""
-    prompt = identity.get("prompt") or _OWN_PROMPTS + DEFAULT_TEMPLATE
-    template = prompt.removeprefix(_OWN_PROMPTS)
+    prompt = identity.get("prompt") or OWN_PROMPTS + DEFAULT_TEMPLATE
+    template = prompt.removeprefix(OWN_PROMPTS)
     return template_labels(items, template, keep_finished=template != prompt)
 
 

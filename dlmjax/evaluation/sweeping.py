@@ -13,6 +13,7 @@ from dlmjax.data.splits import select
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.exclusion import describe_adapter, find_seen
 from dlmjax.evaluation.grid import grid_cells, read_axes, resolve_cells
+from dlmjax.evaluation.readings import OWN_PROMPTS
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.sweep_job import SweepJob
 from dlmjax.models.model import Model
@@ -118,7 +119,7 @@ def prepare_sweep(
         "end_tokens": model.config.end_ids,
         "adapter": model.adapter.fingerprint if model.adapter else None,
         "dtype": model.dtype.name,
-        "prompt": f"each item's own, or else: {template}" if keeps_own_prompts else template,
+        "prompt": OWN_PROMPTS + template if keeps_own_prompts else template,
         "seed": seed,
         "exclude": seen.exclude_digest,
     }
