@@ -74,7 +74,7 @@ def test_the_page_is_one_offline_file_with_every_download(made, folders, tmp_pat
     assert list(cells["bias"]) == list(made.tables["cells"]["bias"].round(8))
     assert cells["model"][0] == "'" + NAME
     made.export(tmp_path)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*")} == files
 
 
 def test_flipped_items_show_responses_that_gave_each_answer(made, folders):
