@@ -207,11 +207,12 @@ class Trainer:
         left = sorted((row for row in rows if len(row.positions)), key=lambda r: -len(r.tokens))
         # A step runs forwards and backwards.
         multiple = width_multiple(self.config, self.mesh, 2 * self._run_length)
-        model, requested = (self.config, self.dtype, self._sizer), self.recipe.micro_batch_size
+        model, targets = (self.config, self.dtype, self._sizer), self._targets_per_row
         while left:
             width = padded_width(len(left[0].tokens), multiple)
-            shape = len(rows), width, self._remat(width), self._targets_per_row
-            count = memory.micro_batch_rows(*model, *shape, requested)
+            count = memory.micro_batch_rows(
+                *model, len(rows), width, self._remat(width), targets, self.recipe.micro_batch_size
+            )
             some, left = left[:count], left[count:]
             yield some, collate(some, count, self._groups, multiple)
 

@@ -20,8 +20,8 @@ from dlmjax.workflows.plan_machine import Machine
 
 # Passes over the float32 logits. A loss with its gradient costs about as much as truncating.
 _PLAIN_PASSES, _TRUNCATING_PASSES = 3, 10
-# With frozen weights, the backward pass costs about one forward.
-_TRAINING_FORWARDS = {"cheap": 2, "all": 3}
+# With frozen weights, the backward pass costs about one forward. Full remat adds another.
+_TRAINING_FORWARDS = 2
 # dOPSD starts from the first half of a rollout's states, and the teacher sees those after it.
 _TEACHER_STATES, _TEACHER_MASKED = 0.75, 0.4
 
@@ -128,15 +128,15 @@ def training(machine: Machine, recipe: Recipe, prompts: list[int], answer: int) 
 
     targets = answer * config.vocab_size if objective.rolls_out else 1
     remat = memory.choose_remat(*model, sizer, width, targets)
-    shape = width, remat, targets
     rows = memory.micro_batch_rows(
-        *model, sizer, recipe.batch_size, *shape, recipe.micro_batch_size
+        *model, sizer, recipe.batch_size, width, remat, targets, recipe.micro_batch_size
     )
-    held = rows // sizer.shards * memory.row_bytes(*model, *shape) + head_bytes(*model)
+    held = rows // sizer.shards * memory.row_bytes(*model, width, remat, targets)
+    held += head_bytes(*model)
     one_way = forward(machine, rows, canvas, answer, _TRUNCATING_PASSES // 2)
     adapting = 6 * adapter * canvas
     costs = [
-        one_way.times(_TRAINING_FORWARDS[remat]),
+        one_way.times(_TRAINING_FORWARDS + (remat == "all")),
         Cost(adapting, adapting / machine.matmul_rate, held),
     ]
     if objective.rolls_out:
