@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from dlmjax.models.model import load as load
     from dlmjax.reporting.report import report as report
     from dlmjax.runtime import configure as configure
+    from dlmjax.sampling.checking import check_rule as check_rule
+    from dlmjax.sampling.denoiser import Denoiser as Denoiser
     from dlmjax.sampling.generation import generate as generate
     from dlmjax.sampling.infilling import infill as infill
-    from dlmjax.sampling.naming import check_rule as check_rule
     from dlmjax.sampling.protocol import Rule as Rule
     from dlmjax.sampling.protocol import Schedule as Schedule
     from dlmjax.sampling.protocol import Step as Step
@@ -40,12 +41,13 @@ _MODULE_OF = {
     "load_items": "data.sources",
     "score": "evaluation.importing",
     "report": "reporting.report",
+    "Denoiser": "sampling.denoiser",
     "Generation": "sampling.traces",
     "infill": "sampling.infilling",
     "Rule": "sampling.protocol",
     "Schedule": "sampling.protocol",
     "Step": "sampling.protocol",
-    "check_rule": "sampling.naming",
+    "check_rule": "sampling.checking",
     "Adapter": "models.adapter",
     "export_adapter": "models.adapter_folder",
     "Model": "models.model",

@@ -1,5 +1,6 @@
 """A name for a user's function that changes when its code does."""
 
+import argparse
 import functools
 import inspect
 import sys
@@ -7,30 +8,41 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 import xxhash
 
+from dlmjax.errors import DlmjaxError
+
 # What comes from these goes by its name, so that an upgrade orphans no run.
 _LIBRARIES = {*sys.stdlib_module_names, "dlmjax", "flax", "jax", "numpy", "optax", "scipy"}
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+
+
+def code_hash(code: Any) -> str:
+    """A hash of the bytecode of users' functions, and of the values and helpers they refer to.
+
+    Comments and the place in a file do not matter, but the version of Python does.
+    """
+    return xxhash.xxh32_hexdigest(repr(list(_parts(code, {}))).encode())
 
 
 def versioned_name(function: Any) -> str:
-    """`name@hash`, or the name alone for a library's function.
-
-    The hash covers the bytecode that runs, and the constants and helpers that it refers to. So
-    comments and the place in a file do not matter, but the version of Python does.
-    """
-    if not _inside(function):
-        return _name(function)
-    parts = repr(list(_parts(function, {})))
-    return f"{_name(function)}@{xxhash.xxh32_hexdigest(parts.encode())}"
+    """`name@hash`, or the name alone for a library's function."""
+    return f"{_name(function)}@{code_hash(function)}" if _inside(function) else _name(function)
 
 
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     if isinstance(value, str | bytes | int | float | np.generic):
         yield value
-    elif hasattr(type(value), "__dlpack__"):
-        yield value.shape, xxhash.xxh3_64_hexdigest(np.asarray(value).tobytes())
+    elif isinstance(value, jax.core.Tracer):
+        raise DlmjaxError("a rule cannot hold a traced value: give it as `params` to step or run")
+    elif isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        yield from _parts(jax.random.key_data(value), seen)
+    elif hasattr(type(value), "__array__"):
+        array = np.asarray(value)
+        data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        yield value.shape, xxhash.xxh3_64_hexdigest(data)
     elif isinstance(value, set | frozenset):
         yield sorted(map(repr, value))
     elif isinstance(value, tuple) or id(value) not in seen:
@@ -60,9 +72,10 @@ def _inside(value: Any) -> list[Any]:
     if inspect.isclass(value) and _is_users(value.__module__):
         members = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("_")}
         return [members, value.__bases__]
-    return (
-        [type(value), getattr(value, "__dict__", {})] if _is_users(type(value).__module__) else []
-    )
+    if _is_users(type(value).__module__) or isinstance(value, _NAMESPACES):
+        return [type(value), getattr(value, "__dict__", {})]
+    # A library's container of arrays, such as a Flax module.
+    return [] if jax.tree_util.all_leaves([value]) else jax.tree.leaves(value)
 
 
 def _globals(function: types.FunctionType) -> list[Any]:

@@ -10,11 +10,9 @@ from scipy import special, stats
 
 from dlmjax.sampling import truncation
 from dlmjax.sampling.draw import draw
-from dlmjax.sampling.vocabulary import first_past
-from dlmjax.workflows.bench.subjects import LLADA_8B
+from dlmjax.sampling.vocabulary import SpecialTokens, first_past
 
 VOCAB, MASK, END = 3000, 2999, 5
-CONFIG = LLADA_8B.replace(mask_id=MASK, end_ids=(END,))
 
 
 def draw_with(logits, uniform=0.5, temperature=1.0, top_p=None, top_k=None, ends_last=False):
@@ -22,7 +20,7 @@ def draw_with(logits, uniform=0.5, temperature=1.0, top_p=None, top_k=None, ends
         logits,
         uniform,
         jnp.int32(-1),
-        CONFIG.replace(mask_id=logits.size - 1),
+        SpecialTokens(logits.size - 1, (END,)),
         temperature=jnp.float32(temperature),
         top_p=top_p,
         top_k=top_k,

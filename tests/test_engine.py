@@ -13,11 +13,12 @@ from dlmjax import DlmjaxError, Sampler
 from dlmjax.models import devices
 from dlmjax.models.batch_limits import width_multiple
 from dlmjax.models.batch_sizer import BatchSizer
-from dlmjax.sampling import chunks, sizing
-from dlmjax.sampling.cells import most_tokens
+from dlmjax.sampling import sizing, stages
+from dlmjax.sampling.cells import most_tokens, resolve
 from dlmjax.sampling.engine import Engine
 from dlmjax.sampling.generation import resolve_for
-from dlmjax.sampling.rows import Program
+from dlmjax.sampling.pool import Pool
+from dlmjax.sampling.program import Program
 from dlmjax.workflows.bench.subjects import DREAM_7B, one_device
 
 BASE = Sampler(window=64, block_length=8, tokens_per_step=2)
@@ -127,18 +128,39 @@ def test_cost_counts_the_tokens_that_a_response_needs(tiny_model, prompts, cache
     assert 1 <= usage.tokens_run / usage.tokens_needed < 1.03
 
 
-def test_a_chunk_never_waits_for_the_device(model, prompts, monkeypatch):
-    run_exact, launched = chunks.run_exact, []
+def test_launching_exact_steps_reads_nothing_back_from_the_device(model, prompts, monkeypatch):
+    launch, launched = Pool._launch, []
 
-    def guarded(*arguments):
-        launched.append(arguments[2])
+    def guarded(pool, batch):
         with monkeypatch.context() as patch:
-            patch.setattr(type(arguments[2].done), "_value", property(pytest.fail))
-            return run_exact(*arguments)
+            # On a CPU, NumPy reads an array's buffer without any Python call, so wrap the results.
+            patch.setattr(stages, "full_step", unreadable(stages.full_step))
+            state = launch(pool, batch)
+        launched.append(len(batch))
+        return jax.tree.map(lambda leaf: leaf.array, state)
 
-    monkeypatch.setattr(chunks, "run_exact", guarded)
+    monkeypatch.setattr(Pool, "_launch", guarded)
+    monkeypatch.setattr(sizing, "chunk_steps", lambda *_: 3)
     dlmjax.generate(model, prompts, BASE)
-    assert launched and all(rows.tokens.is_deleted() for rows in launched), "buffers are donated"
+    assert launched
+
+
+class Unreadable:
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, *_, **__):
+        pytest.fail("the host waited for the device")
+
+    __bool__ = __int__ = __index__ = block_until_ready = copy_to_host_async = __array__
+
+
+def unreadable(step):
+    def wrapped(network, state, *rest):
+        state = jax.tree.map(lambda leaf: getattr(leaf, "array", leaf), state)
+        return jax.tree.map(Unreadable, step(network, state, *rest))
+
+    return wrapped
 
 
 @pytest.mark.parametrize(
@@ -153,40 +175,42 @@ def test_a_long_job_forms_logits_for_masks_alone(
 ):
     model, sampler = tiny_model(family), Sampler(window=30, block_length=30, **settings)
     expected = dlmjax.generate(model, prompts, sampler, batch_size=3)
-    advance, formed = chunks._advance, set()
+    advance, formed = stages._head_and_step, set()
 
     def recording(head, hidden, *rest):
         formed.add(hidden.shape[1])
         return advance(head, hidden, *rest)
 
-    monkeypatch.setattr(chunks, "_advance", recording)
-    monkeypatch.setattr(sizing, "_COMPILES_TO_NARROW", 0)
+    monkeypatch.setattr(stages, "_head_and_step", recording)
+    monkeypatch.setattr(sizing, "_COMPILES_TO_SKIP", 0)
     assert dlmjax.generate(model, prompts, sampler, batch_size=3) == expected
     assert formed == {30, 24, 16, 8}
 
 
-def test_only_a_long_job_whose_rule_allows_it_is_narrowed():
-    def narrows(forwards=1e6, **settings):
-        cell = Sampler(**settings).with_defaults(DREAM_7B.family.sampler)
-        return sizing.repays_narrowing(Program.of(cell), DREAM_7B, one_device(), forwards)
+def test_only_a_long_job_whose_rule_allows_it_skips_committed_positions():
+    def skips(forwards=1e6, **settings):
+        cell = resolve(
+            Sampler(**settings), DREAM_7B.replace(vocab_size=64), DREAM_7B.family.sampler
+        )
+        return sizing.should_skip_committed(Program.of(cell), DREAM_7B, one_device(), forwards)
 
-    assert narrows() and narrows(remasking="entropy_bounded")
-    assert not narrows(forwards=100)
-    assert not narrows(block_length=32)
-    assert not narrows(remasking="remdm")
-    assert not narrows(remasking=lambda step: jnp.roll(step.confidence, 1))
-    assert not narrows(schedule=dlmjax.Schedule(lambda step: step.probs.argmax(), needs_model=True))
+    assert skips() and skips(remasking="entropy_bounded")
+    assert not skips(forwards=100)
+    assert not skips(block_length=32)
+    assert not skips(remasking="remdm")
+    assert not skips(remasking=lambda step: jnp.roll(step.confidence, 1))
+    assert not skips(schedule=dlmjax.Schedule(lambda step: step.probs.argmax(), needs_model=True))
 
 
 @pytest.mark.parametrize("stage", ["launch", "collect"])
 def test_running_out_of_memory_halves_the_batch(tiny_model, prompts, monkeypatch, capsys, stage):
     model = tiny_model("llada")
     expected = dlmjax.generate(model, prompts * 2, BASE)
-    owner, name, at = (chunks, "run_exact", 2) if stage == "launch" else (jax, "device_get", 0)
+    owner, name, at = (stages, "full_step", 1) if stage == "launch" else (jax, "device_get", 0)
     original = getattr(owner, name)
 
     def limited(*arguments):
-        if arguments[at] is not None and len(arguments[at].done) > 1:
+        if len(getattr(arguments[at], "done", ())) > 1:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return original(*arguments)
 
@@ -197,7 +221,7 @@ def test_running_out_of_memory_halves_the_batch(tiny_model, prompts, monkeypatch
 
 def test_the_batch_follows_free_memory(monkeypatch):
     family, mesh = DREAM_7B.family, one_device()
-    program = Program.of(Sampler(cache="dual", block_length=8).with_defaults(family.sampler))
+    program = Program.of(resolve(Sampler(cache="dual", block_length=8), DREAM_7B, family.sampler))
     dtype, sizes = np.dtype("bfloat16"), []
     for gigabytes in (0.1, 4, 100):
         monkeypatch.setattr(devices, "free_memory", lambda device, free=gigabytes: free * 1e9)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import dlmjax
+from dlmjax.sampling.cells import resolve
 from dlmjax.workflows import plan_costs, planning
 from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
 from dlmjax.workflows.plan_machine import H200_BANDWIDTH, machine_for
@@ -19,7 +20,7 @@ def shaped(config, dtype=None):
 
 
 def cost(config, items=1000, batch_size=None, **settings):
-    cell = dlmjax.Sampler(window=256, **settings).with_defaults(config.family.sampler)
+    cell = resolve(dlmjax.Sampler(window=256, **settings), config, config.family.sampler)
     machine = machine_for(shaped(config), None)
     return plan_costs.generating(machine, [170] * items, [cell], batch_size)
 

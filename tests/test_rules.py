@@ -124,13 +124,16 @@ def branches(step):
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        (lambda step: step.probs, r"`score` must return a number for each .* float32\[16, 512\]"),
+        (
+            lambda step: step.probs,
+            r"`score` at .*rules.py, line \d+ must return a number .*\[16, 512\]",
+        ),
         (branches, r"branches: `score` cannot be traced at .*test_rules.py, line \d+"),
         (lambda step: step.confidence[step.masked], "cannot be traced"),
         (lambda step: step.confidense, "`score` failed at .*confidense"),
         (lambda step: (step.probs * jnp.log(step.probs)).sum(-1), "not finite"),
         (Schedule(lambda step: 0), "never finishes"),
-        (Schedule(lambda step: 1.5), "`count` must return one whole number"),
+        (Schedule(lambda step: 1.5), "`count` at .* must return one whole number"),
         (Schedule(lambda step: jnp.sum(step.confidence > 0.5)), "needs_model=True"),
         (Rule(lambda step: step.confidence, remask=lambda step: ~step.masked), "never finishes"),
         (Rule(lambda step: step.confidence, remask=lambda step: step.tokens), "true or false"),

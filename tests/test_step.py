@@ -8,9 +8,11 @@ import pytest
 from scipy import stats
 
 from dlmjax.sampling.cells import resolve
-from dlmjax.sampling.rows import Program, fresh_row
+from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.state import masked_row
 from dlmjax.sampling.step import denoise
+from dlmjax.sampling.vocabulary import SpecialTokens
 from dlmjax.workflows.bench.subjects import LLADA_8B
 
 MASK, END = 4, 5
@@ -18,9 +20,10 @@ CONFIG = LLADA_8B.replace(vocab_size=6, mask_id=MASK, end_ids=(END,))
 ROWS = 4000
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def step_all(rows, logits, program):
-    return jax.vmap(lambda row: denoise(row, logits, program, CONFIG))(rows)
+@functools.partial(jax.jit, static_argnums=3)
+def step_all(rows, logits, params, program):
+    special = SpecialTokens(MASK, (END,))
+    return jax.vmap(lambda row: denoise(row, logits, params, program, special))(rows)
 
 
 def run(probs, steps=1, **settings):
@@ -28,11 +31,11 @@ def run(probs, steps=1, **settings):
     logits = np.log(np.broadcast_to(np.float32(probs), (4, 6)) + 1e-30)
     sampler = Sampler(**{"window": 4, "end_tokens_last": False, "stop_at_end": False} | settings)
     cell = resolve(sampler, CONFIG, CONFIG.family.sampler)
-    row = fresh_row(cell, MASK)
+    row = masked_row(cell, MASK)
     rows = jax.tree.map(lambda field: np.repeat(field[None], ROWS, axis=0), row)
     rows = rows._replace(key=np.random.default_rng(0).integers(2**32, size=(ROWS, 2), dtype="u4"))
     for _ in range(steps):
-        stepped = step_all(rows, logits, Program.of(cell))
+        stepped, _ = step_all(rows, logits, Params.of(cell), Program.of(cell))
         keep = np.asarray(rows.done)
         rows = jax.tree.map(lambda a, b, keep=keep: np.where(keep, a.T, b.T).T, rows, stepped)
     return rows
@@ -70,7 +73,7 @@ def test_top_k_counts_the_mask_and_needs_no_top_p():
 
 def test_a_nucleus_of_the_mask_alone_gives_the_next_likeliest_token():
     rows = run([0.01, 0.05, 0.04, 0, 0.9, 0], tokens_per_step=4, temperature=1, top_p=0.5)
-    assert (rows.tokens == 1).all() and rows.finite.all()
+    assert (rows.tokens == 1).all() and not rows.fault.any()
 
 
 def test_origin_commits_each_position_on_its_own():
@@ -118,7 +121,7 @@ def test_tempered_confidence_ranks_after_temperature():
     assert (
         np.mean(run(probs, temperature=0.2, tempered_confidence=True).commit_step[:, 1] == 0) > 0.99
     )
-    assert first[1].finite.all()
+    assert not first[1].fault.any()
 
 
 def test_threshold_commits_all_that_pass_or_else_the_best():

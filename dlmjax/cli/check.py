@@ -12,7 +12,7 @@ def check(
 ) -> None:
     """Try your own remasking rule or schedule without a model."""
     from dlmjax.errors import DlmjaxError
-    from dlmjax.sampling.naming import check_rule
+    from dlmjax.sampling.checking import check_rule
     from dlmjax.terminal import printable
 
     try:

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import ROWS
+from dlmjax.models.mesh import ROWS, current_mesh
 
 Heads = Float[Array, "rows tokens heads head_size"]
 
@@ -42,8 +42,7 @@ def attend(
     """Each row attends to its first `lengths` keys."""
     implementation = _attend_cudnn if config.attention == "cudnn" else _attend_xla
     attend_shard = functools.partial(implementation, causal=causal)
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.size > 1:
+    if mesh := current_mesh():
         # Left to the partitioner, cuDNN's call would miss the compilation cache on every run.
         head_axis = None if config.kv_heads % mesh.shape["tensor"] else "tensor"
         heads = PartitionSpec(ROWS, None, head_axis)

@@ -3,11 +3,10 @@
 import dataclasses
 import math
 
-import jax
 from jax.sharding import Mesh
 
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import row_shards
+from dlmjax.models.mesh import current_mesh, row_shards
 
 FINEST_WIDTH, COARSEST_WIDTH = 8, 32
 """Rows are padded to a multiple of one of these, or between."""
@@ -61,8 +60,7 @@ def batch_limits(mesh: Mesh) -> BatchLimits:
 
 def slots_at_once(rows: int, vocab_size: int) -> int:
     """Inside `jit`, at how many positions of each row to form logits in one go."""
-    mesh = jax.sharding.get_abstract_mesh()
-    shards = 1 if mesh.empty else row_shards(mesh)
+    shards = row_shards(mesh) if (mesh := current_mesh()) else 1
     return max(MOST_LOGITS * shards // (rows * vocab_size), 1)
 
 

@@ -126,6 +126,8 @@ class Linear(nnx.Module):
         return checkpoint_name(y.astype(x.dtype), PROJECTED)
 
     def to_fp8(self) -> None:
+        if self.fp8_scale is not None:
+            return
         small, scale = jax.jit(quantize)(self.weight[...])
         self.weight, self.fp8_scale = nnx.Param(small), nnx.Variable(scale)
 

@@ -46,9 +46,15 @@ def weight_sharding(mesh: Mesh, parameter: str, shape: tuple[int, ...]) -> Named
     )
 
 
+def current_mesh() -> AbstractMesh | None:
+    """The mesh of several devices that we are to split work over. A user's own is left alone."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh if mesh.size > 1 and {*ROWS, "tensor"} <= set(mesh.auto_axes) else None
+
+
 def constrain(arrays: Any, *axes: Any) -> Any:
     """Inside `jit`, split the leading dimensions of arrays over these axes of the current mesh."""
-    if jax.sharding.get_abstract_mesh().size <= 1:
+    if current_mesh() is None:
         return arrays
     return jax.lax.with_sharding_constraint(arrays, PartitionSpec(*axes))
 

@@ -1,16 +1,19 @@
 """A sampler with every field decided for one model, and which such cells are the same."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import xxhash
+from jaxtyping import UInt32
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
 from dlmjax.models.families import Family
-from dlmjax.sampling.checking import scores_end_tokens
-from dlmjax.sampling.naming import Field, look_up, resolve_name
+from dlmjax.sampling.checking import check_users_code, scores_end_tokens
+from dlmjax.sampling.naming import Field, read_rule
+from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.sampler import Sampler, effective_settings
 
 _NAMED: tuple[Field, ...] = ("remasking", "schedule")
@@ -32,7 +35,7 @@ _NOISE_SETTINGS = (
 def check_names(sampler: Sampler) -> None:
     for field in _NAMED:
         if name := getattr(sampler, field):
-            look_up(field, name)
+            read_rule(field, name)
 
 
 def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sampler:
@@ -46,26 +49,19 @@ def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sa
                     f"causal: it takes only {', '.join(CAUSAL_SETTINGS)}"
                 )
     cell = sampler.with_defaults(defaults)
-    names = {
-        field: resolve_name(field, getattr(cell, field), config.vocab_size) for field in _NAMED
-    }
-    cell = cell.replace(**names)
+    cell = cell.replace(**{field: read_rule(field, getattr(cell, field)) for field in _NAMED})
+    check_users_code(cell, config.vocab_size)
     # After a low temperature and top-p, nearly every token would pass the threshold.
     if cell.threshold is not None and sampler.tempered_confidence is None:
         cell = cell.replace(tempered_confidence=False)
     # Ranking end tokens last would override the scores that the rule gives them.
-    rule = look_up("remasking", cell.remasking).found
-    if sampler.end_tokens_last is None and scores_end_tokens(rule, config.vocab_size):
-        cell = cell.replace(end_tokens_last=False)
-    if cell.threshold is not None and masks_again(cell):
+    if cell.end_tokens_last and sampler.end_tokens_last is None:
+        cell = cell.replace(end_tokens_last=not scores_end_tokens(cell, config.vocab_size))
+    if cell.threshold is not None and cell.remasking.remask:
         raise DlmjaxError(
             f"{cell.remasking} masks tokens again, so with a threshold a block might never end"
         )
     return cell
-
-
-def masks_again(cell: Sampler) -> bool:
-    return look_up("remasking", cell.remasking).found.remask is not None
 
 
 def distinct(cells: Iterable[Sampler]) -> list[Sampler]:
@@ -78,12 +74,12 @@ def distinct(cells: Iterable[Sampler]) -> list[Sampler]:
 
 def effective(cell: Sampler) -> Sampler:
     """The cell with a fixed value for each setting that it or its rule ignores."""
-    rule, settings = look_up("remasking", cell.remasking).found, cell.as_dict()
+    rule, settings = cell.remasking, cell.as_dict()
     if rule.schedule:
         settings["schedule"] = "even"
     if not rule.needs_model:
         settings["end_tokens_last"] = False
-        schedule = rule.schedule or look_up("schedule", cell.schedule).found
+        schedule = rule.schedule or cell.schedule
         if not (cell.threshold or schedule.needs_model or rule.remask or rule.update):
             settings |= {"tempered_confidence": False, "confidence_dtype": "float32"}
     return Sampler(**effective_settings(settings))
@@ -92,12 +88,12 @@ def effective(cell: Sampler) -> Sampler:
 def canonical(cell: Sampler) -> Sampler:
     """One representative of all the cells that provably give the same responses."""
     if cell.threshold is not None:
-        return cell.replace(tokens_per_step=1, schedule="even")
+        return cell.replace(tokens_per_step=1, schedule=SCHEDULES["even"])
     if cell.tokens_per_step == cell.block_length and cell.temperature == 0:
         # One step commits the whole block, so nothing is ranked and nothing is cached.
         return cell.replace(
-            remasking="low_confidence",
-            schedule="even",
+            remasking=RULES["low_confidence"],
+            schedule=SCHEDULES["even"],
             top_p=1.0,
             top_k=None,
             end_tokens_last=False,
@@ -109,9 +105,12 @@ def canonical(cell: Sampler) -> Sampler:
     return cell
 
 
-def noise_seed(cell: Sampler, seed: int) -> int:
-    settings = [seed, *(getattr(cell, name) for name in _NOISE_SETTINGS)]
-    return xxhash.xxh3_64_intdigest(json.dumps(settings).encode())
+def row_key(cell: Sampler, seed: int) -> Callable[[str], UInt32[np.ndarray, " 2"]]:
+    """From a prompt's name, the data of its response's random key."""
+    stored = canonical(cell).as_dict()
+    settings = [seed, *(stored[name] for name in _NOISE_SETTINGS)]
+    noise = xxhash.xxh3_64_intdigest(json.dumps(settings).encode())
+    return lambda name: np.frombuffer(xxhash.xxh3_64_digest(name.encode(), noise), "<u4")
 
 
 def tokens_in_block(cell: Sampler, prompt_length: int, block: int, forwards: int) -> int:

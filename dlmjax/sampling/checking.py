@@ -1,172 +1,132 @@
 """Trying a user's rule or schedule on a made-up block, to say what is wrong before a model runs."""
 
 import functools
-import traceback
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.sampling.decide import Decision, conclude, initial_state, rank_masked, scheduled
-from dlmjax.sampling.protocol import Rule, Schedule, Step
+from dlmjax.sampling.naming import Field, read_rule
+from dlmjax.sampling.program import Params, Program
+from dlmjax.sampling.protocol import Schedule, Step
 from dlmjax.sampling.rules import RULES, SCHEDULES
+from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.state import FAULTS, UNCOMMITTED, masked_row
+from dlmjax.sampling.step import denoise
+from dlmjax.sampling.user_code import fields_read, mistake, name_of
+from dlmjax.sampling.vocabulary import SpecialTokens
 
-BLOCK = 16
-_KINDS = {"score": "fiu", "count": "iu", "remask": "b"}
-_WORDS = {"score": "a number", "count": "one whole number", "remask": "true or false"}
+_STEPS = 16
+_SPECIAL = SpecialTokens(mask_id=7, end_ids=(0,))
+_PLAIN = Sampler(temperature=0, top_p=1, end_tokens_last=False, tempered_confidence=False)
+_step = jax.jit(denoise, static_argnames=("program", "special"))
+_sound: set[tuple[str, str, int]] = set()
 
 
-def traced_form(candidate: Rule | Schedule, vocab_size: int) -> Any:
-    """A step of `candidate`, lowered. It raises if a part cannot be traced or has a wrong shape."""
-    rule = _as_rule(candidate)
+def check_rule(rule: Any, vocab_size: int = 512, field: Field = "remasking") -> str:
+    """Try a rule on a made-up block of 16. Sampling does this too, before it runs a user's rule.
+
+    Args:
+        rule: A function, a `Rule`, a `Schedule` or a name.
+        vocab_size: Of the made-up logits.
+        field: "schedule" if a function or a name is that of a schedule.
+
+    Returns:
+        A sentence on how the block went. If the rule is unsound, the error says why.
+
+    Example:
+        >>> report = dlmjax.check_rule(lambda step: -step.entropy)
+    """
+    field = "schedule" if isinstance(rule, Schedule) else field
+    found = read_rule(field, rule)
+    usual = {"remasking": RULES["low_confidence"], "schedule": SCHEDULES["even"]}
+    cell = Sampler(window=_STEPS, block_length=_STEPS, **usual | {field: found})
+    counts = " ".join(map(str, _masks_left(cell, vocab_size)))
+    return f"{name_of(found)} works. Masks left in a made-up block, step by step: {counts}"
+
+
+def check_users_code(cell: Sampler, vocab_size: int) -> None:
+    """Once for each rule and schedule, at the shapes of the first cell that has them."""
+    key = cell.remasking.label, cell.schedule.label, vocab_size
+    if "@" in key[0] + key[1] and key not in _sound:
+        _masks_left(cell, vocab_size)
+        _sound.add(key)
+
+
+def scores_end_tokens(cell: Sampler, vocab_size: int) -> bool:
+    """Whether the rule's `score` reads `step.end_ids`."""
+    return "end_ids" in fields_read(cell.remasking, "score", _abstract_step(cell, vocab_size))
+
+
+def not_finite(cell: Sampler, fault: int) -> DlmjaxError:
+    if FAULTS[fault] == "logits":
+        return DlmjaxError("the model's logits are not finite: check the weights and the adapter")
+    return mistake(
+        cell.remasking,
+        "score",
+        "is not finite at a masked position. Probabilities can be exactly 0 or 1: guard "
+        "logarithms and divisions, and use a large number instead of infinity",
+    )
+
+
+def _masks_left(cell: Sampler, vocab_size: int) -> list[int]:
+    """At the start and after each step. It raises on bad scores, or if the masks do not go."""
+    rule, size = cell.remasking, cell.block_length
     if (rule.init is None) != (rule.update is None):
-        raise DlmjaxError("a rule with state needs both `init` and `update`")
-    return jax.jit(functools.partial(_decide, rule)).lower(*_first_step(rule, vocab_size))
-
-
-def denoise_a_block(candidate: Rule | Schedule, form: Any, vocab_size: int) -> list[int]:
-    """The masks left after each step but the last. It raises on bad scores, or if none go."""
-    rule = _as_rule(candidate)
-    masked, _, state, params, probs = _first_step(rule, vocab_size)
-    compiled, left = form.compile(), []
-
-    def decide(index: int, probs: np.ndarray) -> tuple[np.ndarray, Decision]:
-        scores, decision = compiled(masked, np.int32(index), state, params, probs)
-        return np.asarray(scores)[masked], decision
-
-    for index in range(BLOCK - 1):
-        scores, decision = decide(index, probs)
-        if not np.isfinite(scores).all():
-            raise DlmjaxError(
-                "`score` is not finite at a masked position. Probabilities can be exactly 0 or 1: "
-                "guard logarithms and divisions, and use a large number instead of infinity"
-            )
+        raise DlmjaxError(f"{name_of(rule)}: a rule with state needs both `init` and `update`")
+    own = {
+        name: getattr(cell, name) for name in ("window", "block_length", "remasking", "schedule")
+    }
+    cell, steps = _PLAIN.replace(**own), min(size, _STEPS)
+    program, row = Program.of(cell), masked_row(cell, _SPECIAL.mask_id)
+    row = row._replace(settings=row.settings._replace(steps=np.int32(steps)))
+    step = functools.partial(_step, params=Params.of(cell), program=program, special=_SPECIAL)
+    logits, left = _made_up_logits(size, vocab_size), [size]
+    while left[-1] and not row.done and len(left) <= steps:
+        masked = row.commit_step[:size, None] == UNCOMMITTED
+        stepped = jax.device_get(step(row, logits)[0])
+        if stepped.fault:
+            raise not_finite(cell, stepped.fault)
         if not rule.reads_committed:
-            other = decide(index, np.where(masked[:, None], probs, probs[::-1]))
-            if not jax.tree.all(jax.tree.map(np.array_equal, (scores, decision), other)):
-                raise DlmjaxError(
-                    "it depends on the probabilities at committed positions: "
-                    "remove `reads_committed=False`"
-                )
-        commit, remask, state = decision
-        masked = masked & ~np.asarray(commit) | np.asarray(remask)
-        left.append(int(masked.sum()))
-        if not masked.any():
-            return left
-    if left[-1] >= BLOCK - 1:
-        raise DlmjaxError(
-            f"it never finishes: after {BLOCK - 1} steps, {left[-1]} of {BLOCK} positions "
-            "were still masked. Commit more tokens, or mask fewer again"
-        )
+            other = step(row, np.where(masked, logits, logits[::-1]))[0]
+            if not jax.tree.all(jax.tree.map(np.array_equal, stepped, other)):
+                problem = "reads probabilities at committed positions: remove reads_committed=False"
+                raise mistake(rule, "score", problem)
+        # The last step commits whatever is left. A short block may have had no chance before it.
+        is_last = stepped.commit_step[:size].max() == steps - 1
+        if is_last and steps >= _STEPS // 2 and left[-1] >= size - 1:
+            raise _never_finishes(program, left)
+        row = stepped
+        left.append(int(np.sum(row.commit_step[:size] == UNCOMMITTED)))
     return left
 
 
-@functools.cache
-def scores_end_tokens(rule: Rule, vocab_size: int) -> bool:
-    """Whether the rule's `score` reads `step.end_ids`."""
-    masked, index, state, params, probs = _first_step(rule, vocab_size)
-
-    def score(end_ids: Any, *arrays: Any) -> Any:
-        masked, index, steps, key, params, state, probs = arrays
-        return rule.score(_seeing(Step(masked, index, steps, key, params, state, end_ids), probs))
-
-    arrays = masked, index, np.int32(BLOCK), jax.random.key(0), params, state
-    jaxpr = jax.make_jaxpr(score)(np.array([0]), *arrays, probs).jaxpr
-    return any(var is jaxpr.invars[0] for equation in jaxpr.eqns for var in equation.invars)
-
-
-def _as_rule(candidate: Rule | Schedule) -> Rule:
-    if isinstance(candidate, Rule):
-        return candidate
-    return Rule(RULES["low_confidence"].score, candidate, params=candidate.params)
-
-
-def _first_step(rule: Rule, vocab_size: int) -> tuple[Any, ...]:
-    state = _call("init", functools.partial(initial_state, rule), BLOCK)
-    params = {name: np.float32(value) for name, value in rule.params.items()}
-    return np.ones(BLOCK, bool), np.int32(0), state, params, _made_up_probs(vocab_size)
-
-
-def _made_up_probs(vocab_size: int) -> np.ndarray:
-    """From flat to certain, with the exact zeros that top-p leaves."""
-    weights = np.zeros((BLOCK, vocab_size), np.float32)
-    decay = np.linspace(1, 0, BLOCK)[:, None] ** 4
-    weights[:, 1:5] = decay ** np.arange(4)
-    return weights / weights.sum(-1, keepdims=True)
-
-
-def _decide(
-    rule: Rule, masked: Any, index: Any, state: Any, params: Any, probs: Any
-) -> tuple[Any, Decision]:
-    schedule = rule.schedule or SCHEDULES["even"]
-    key = jax.random.fold_in(jax.random.key(0), index)
-    step = Step(masked, index, jnp.int32(BLOCK), key, params, state, jnp.array([0]))
-    if not schedule.needs_model:
-        hint = " (a schedule sees the model's output only with needs_model=True)"
-        _checked("count", schedule.count, hint)(step)
-    step = _seeing(step, probs)
-    scores = _checked("score", rule.score)(step)
-    step = step.replace(rank=rank_masked(scores, masked))
-    commit = scheduled(step, Schedule(_checked("count", schedule.count)), params)
-    checked = Rule(
-        rule.score,
-        remask=rule.remask and _checked("remask", rule.remask),
-        update=rule.update and functools.partial(_call, "update", rule.update),
-    )
-    decision = conclude(step, commit, checked)
-    before, after = (jax.tree.map(_describe, each) for each in (state, decision.state))
-    if before != after:
-        raise DlmjaxError(f"`update` must return a state like `init`'s, {before}, not {after}")
-    return scores, decision
-
-
-def _seeing(step: Step, probs: Any) -> Step:
-    entropy = jax.scipy.special.entr(probs).sum(-1)
-    return step.replace(
-        tokens=probs.argmax(-1), probs=probs, confidence=probs.max(-1), entropy=entropy
+def _never_finishes(program: Program, left: list[int]) -> DlmjaxError:
+    owner, part = (program.rule, "remask") if program.rule.remask else (program.schedule, "count")
+    return mistake(
+        owner,
+        part,
+        f"never finishes: before the last step, {left[-1]} of {left[0]} positions were still "
+        "masked. Commit more tokens, or mask fewer again",
     )
 
 
-def _checked(part: str, function: Callable[[Step], Any], hint: str = "") -> Callable[[Step], Any]:
-    def call(step: Step) -> Any:
-        result = _call(part, lambda step: jnp.asarray(function(step)), step, hint)
-        shape, where = (
-            ((), "") if part == "count" else ((BLOCK,), " for each position of the block")
-        )
-        if result.shape != shape or result.dtype.kind not in _KINDS[part]:
-            raise DlmjaxError(
-                f"`{part}` must return {_WORDS[part]}{where}; "
-                f"for a block of {BLOCK} it returned {_describe(result)}"
-            )
-        return result
-
-    return call
+def _made_up_logits(block_length: int, vocab_size: int) -> np.ndarray:
+    """From flat to certain, with the exact zeros of probability that top-p leaves."""
+    logits = np.full((block_length, vocab_size), -1e4, np.float32)
+    decay = np.linspace(1, 0, block_length)[:, None] ** 4
+    logits[:, 1:5] = np.log(np.maximum(decay ** np.arange(4), 1e-300))
+    return logits
 
 
-def _call(part: str, function: Callable[[Any], Any], argument: Any, hint: str = "") -> Any:
-    try:
-        return function(argument)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise DlmjaxError(
-            f"`{part}` cannot be traced{place_of(error)}: it needs an array's value in Python. Use "
-            "jax.numpy, and jnp.where instead of `if` or indexing with a mask"
-        ) from error
-    except Exception as error:
-        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise DlmjaxError(f"`{part}` failed{place_of(error)}: {reason}{hint}") from error
+def _abstract_step(cell: Sampler, vocab_size: int) -> Step:
+    def block(dtype: type, *more: int) -> Any:
+        return jax.ShapeDtypeStruct((cell.block_length, *more), dtype)
 
-
-def place_of(error: BaseException) -> str:
-    """The innermost line of the user's own code that an error passed through."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("dlmjax", "jax", "numpy", "importlib", "functools", "contextlib"):
-            return f" at {frame.f_code.co_filename}, line {line}"
-    return ""
-
-
-def _describe(value: Any) -> str:
-    return f"{jnp.result_type(value).name}{list(jnp.shape(value))}"
+    index: Any = np.int32(0)
+    state, params = masked_row(cell, 0).rule_state, Params.of(cell).rule
+    key = jax.eval_shape(jax.random.key, 0)
+    step = Step(block(bool), index, index, key, params, state, index[None])
+    numbers = dict.fromkeys(["confidence", "entropy"], block(np.float32))
+    return step.replace(tokens=block(np.int32), probs=block(np.float32, vocab_size), **numbers)

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from dlmjax.models.config import Config
 from dlmjax.sampling.truncation import Cutoff, TopK, find_cutoff
-from dlmjax.sampling.vocabulary import GROUP, Scalar, Token, Tokens, first_past, sums
+from dlmjax.sampling.vocabulary import GROUP, Scalar, SpecialTokens, Token, Tokens, first_past, sums
 
 
 class Softmax(NamedTuple):
@@ -41,7 +40,7 @@ def draw(
     logits: Float[Array, " vocab"],
     uniform: Scalar,
     committed: Token,
-    config: Config,
+    special: SpecialTokens,
     *,
     temperature: Scalar,
     top_p: Scalar | None,
@@ -64,18 +63,18 @@ def draw(
         listed = sum((tokens.ids == each for each in ids), jnp.zeros_like(tokens.ids)) > 0
         return tokens._replace(logits=jnp.where(listed & applies, -jnp.inf, tokens.logits))
 
-    masks, ends = (config.mask_id,), config.end_ids
+    masks, ends = (special.mask_id,), special.end_ids
     peaks = jax.lax.stop_gradient(without(masks, vocab).logits).max(-1)
     peaks = jax.lax.optimization_barrier(peaks)  # or each use would make its own pass
     group, best = peaks.argmax(), peaks.max()
     likeliest = group * GROUP + without(masks, vocab.groups(group)).logits.argmax()
-    top = jax.lax.stop_gradient(jnp.maximum(best, logits[config.mask_id]))
+    top = jax.lax.stop_gradient(jnp.maximum(best, logits[special.mask_id]))
 
     cutoff = None
     if top_p is not None:
         largest = None
         if top_k is not None:
-            with_mask = peaks.at[config.mask_id // GROUP].set(jnp.inf)
+            with_mask = peaks.at[special.mask_id // GROUP].set(jnp.inf)
             largest = TopK(top_k, jax.lax.top_k(with_mask, min(top_k_bound + 1, peaks.size))[1])
         cutoff = find_cutoff(vocab, top, temperature, top_p, largest)
         # Where only the mask token is kept, the likeliest other token is taken.

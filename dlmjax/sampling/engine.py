@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
@@ -19,11 +18,13 @@ from dlmjax.models.devices import can_run_fp8
 from dlmjax.models.lora import merged_if_small
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import sizing
-from dlmjax.sampling.cells import canonical, noise_seed
+from dlmjax.sampling.cells import canonical, row_key
+from dlmjax.sampling.checking import not_finite
 from dlmjax.sampling.job_order import prompt_ranks, start_order
 from dlmjax.sampling.pool import Job, Pool
-from dlmjax.sampling.rows import Program, fresh_row, with_template
+from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.state import State, masked_row, with_template
 
 
 class Response(NamedTuple):
@@ -92,12 +93,12 @@ class Engine:
             twins.setdefault(canonical(cell), []).append(index)
 
         fresh = {
-            cell: (fresh_row(cell, self.config.mask_id), noise_seed(cell, seed)) for cell in twins
+            cell: (masked_row(cell, self.config.mask_id), row_key(cell, seed)) for cell in twins
         }
 
         def job_for(index: int, width: int, cell: Sampler) -> Job:
-            (row, noise), length = fresh[cell], cell.window
-            key: Any = np.frombuffer(xxhash.xxh3_64_digest(names[index].encode(), noise), "<u4")
+            (row, key_for), length = fresh[cell], cell.window
+            key: Any = key_for(names[index])
             if templates is not None:
                 row = with_template(row, templates[index], cell.block_length)
                 length = len(templates[index])
@@ -105,10 +106,10 @@ class Engine:
 
         lengths = np.array([len(ids) for ids in prompts])
         work = []
-        for program, group in _by_program(list(twins)):
+        for group in _batchable(list(twins)):
             due = np.stack([wanted[:, twins[cell]].any(axis=1) for cell in group], axis=1)
             if due.any():
-                pool = self._pool(program, lengths[due.any(axis=1)].tolist(), len(group))
+                pool = self._pool(group, lengths[due.any(axis=1)].tolist())
                 work.append((pool, group, due))
         if not work:
             return
@@ -126,20 +127,24 @@ class Engine:
 
         # The pool that is furthest behind runs next. The others keep their unfinished rows.
         for job in heapq.merge(*(finished(*each) for each in work), key=lambda j: ranks[j.prompt]):
-            response = self._response(job)
-            asked = (twin for twin in twins[job.cell] if wanted[job.prompt, twin])
-            yield from (response._replace(cell=twin) for twin in asked)
+            response = response_of(job.row, job.cell, self.config, job.length)
+            response = response._replace(prompt=job.prompt, tokens_run=job.tokens_needed)
+            self.usage.tokens_needed += job.tokens_needed
+            self.usage.forwards += response.forwards
+            served = (twin for twin in twins[job.cell] if wanted[job.prompt, twin])
+            yield from (response._replace(cell=twin) for twin in served)
 
-    def _pool(self, program: Program, lengths: list[int], cells: int) -> Pool:
+    def _pool(self, cells: list[Sampler], lengths: list[int]) -> Pool:
+        program = Program.of(cells[0])
         network = self._fp8_network if program.fp8 else self._exact_network
         if program not in self._sizers:
             self._sizers[program] = BatchSizer.on(self.mesh)
         sizer, dtype = self._sizers[program], network.embedding.weight.dtype
         size = sizing.batch_rows(
-            program, self.config, dtype, sizer, lengths, cells, self.batch_size
+            program, self.config, dtype, sizer, lengths, len(cells), self.batch_size
         )
-        narrows = sizing.repays_narrowing(program, self.config, self.mesh, self._forwards or 0)
-        return Pool(network, self.mesh, program, sizer, size, narrows)
+        skips = sizing.should_skip_committed(program, self.config, self.mesh, self._forwards or 0)
+        return Pool(network, self.mesh, program, Params.of(cells[0]), sizer, size, skips)
 
     @functools.cached_property
     def _exact_network(self) -> Transformer:
@@ -151,30 +156,26 @@ class Engine:
             raise DlmjaxError("fp8 needs a GPU of compute capability 8.9 or more, such as an H100")
         return self.network.with_fp8().flattened()
 
-    def _response(self, job: Job) -> Response:
-        row = job.row
-        if not row.finite:
-            raise DlmjaxError(
-                "the model's logits, or the rule's scores, are not finite: "
-                "check the weights and the adapter"
-            )
-        ends = np.flatnonzero(is_end(np.asarray(row.tokens), self.config) & job.cell.stop_at_end)
-        kept = slice(ends[0] + 1 if ends.size else job.length)
-        self.usage.tokens_needed += job.tokens_needed
-        self.usage.forwards += int(row.forwards)
-        tokens, commit_step = np.array(row.tokens[kept]), np.array(row.commit_step[kept])
-        return Response(job.prompt, -1, tokens, commit_step, int(row.forwards), job.tokens_needed)
+
+def response_of(row: State, cell: Sampler, config: Config, length: int | None = None) -> Response:
+    """A finished row's tokens, up to its first end token or the `length` of its template."""
+    if row.fault:
+        raise not_finite(cell, int(row.fault))
+    ends = np.flatnonzero(is_end(np.asarray(row.tokens), config) & cell.stop_at_end)
+    kept = slice(ends[0] + 1 if ends.size else length)
+    tokens, commit_step = np.array(row.tokens[kept]), np.array(row.commit_step[kept])
+    return Response(-1, -1, tokens, commit_step, int(row.forwards), 0)
 
 
 def is_end(tokens: Int[np.ndarray, " n"], config: Config) -> Bool[np.ndarray, " n"]:
     return (tokens[:, None] == config.end_ids).any(axis=1)  # much quicker than `np.isin`
 
 
-def _by_program(cells: list[Sampler]) -> Iterator[tuple[Program, list[Sampler]]]:
+def _batchable(cells: list[Sampler]) -> Iterable[list[Sampler]]:
     """Cells that can share batches. FP8 is first: its weights change the others' free memory."""
-    groups: dict[tuple[Program, int], list[Sampler]] = {}
+    groups: dict[Hashable, list[Sampler]] = {}
     for cell in sorted(cells, key=lambda cell: not cell.fp8):
         # Cached rows move a block at a time, so they must agree on the steps in one.
         pace = cell.tokens_per_step if cell.cache else 0
-        groups.setdefault((Program.of(cell), pace), []).append(cell)
-    return ((program, group) for (program, _), group in groups.items())
+        groups.setdefault((Program.of(cell), cell.remasking, cell.schedule, pace), []).append(cell)
+    return groups.values()

@@ -31,22 +31,26 @@ def generate(
     A response depends on its prompt, the sampler and the seed, and not on the other prompts.
     A prompt that is repeated gets independent samples.
     """
-    cell = resolve_for(model, sampler or Sampler())
-    given = [prompts] if isinstance(prompts, str) else list(prompts)
-    named = {f"prompt {n}": prompt for n, prompt in enumerate(given, start=1)}
-    turns = {name: prompt for name, prompt in named.items() if isinstance(prompt, str)}
-    encoded = iter(encode_prompts(model, list(turns.values()), cell.window, list(turns)))
-    ids = [
-        next(encoded) if isinstance(prompt, str) else model.check_ids(prompt, cell.window, name)
-        for name, prompt in named.items()
-    ]
+    cell = resolve_for(model, sampler)
+    ids = encode(model, prompts, cell.window)
     finished = {}
     engine = Engine(model.network, model.mesh, batch_size, forwards=len(ids) * cell.window)
     with progress_bar("Generating", len(ids), progress) as advance:
-        for response in engine.run(ids, [cell], _names(ids), seed):
+        for response in engine.run(ids, [cell], names(ids), seed):
             finished[response.prompt] = as_generation(model, response)
             advance(1)
     return [finished[index] for index in range(len(ids))]
+
+
+def encode(model: Model, prompts: str | Iterable[str | Ids], window: int) -> list[np.ndarray]:
+    given = [prompts] if isinstance(prompts, str) else list(prompts)
+    named = {f"prompt {n}": prompt for n, prompt in enumerate(given, start=1)}
+    turns = {name: prompt for name, prompt in named.items() if isinstance(prompt, str)}
+    encoded = iter(encode_prompts(model, list(turns.values()), window, list(turns)))
+    return [
+        next(encoded) if isinstance(prompt, str) else model.check_ids(prompt, window, name)
+        for name, prompt in named.items()
+    ]
 
 
 def as_generation(model: Model, response: Response) -> Generation:
@@ -59,19 +63,19 @@ def as_generation(model: Model, response: Response) -> Generation:
     )
 
 
-def resolve_for(model: Model, sampler: Sampler) -> Sampler:
-    return resolve(sampler, model.config, model.sampler_defaults)
+def resolve_for(model: Model, sampler: Sampler | None = None) -> Sampler:
+    return resolve(sampler or Sampler(), model.config, model.sampler_defaults)
 
 
 def response_text(model: Model, tokens: np.ndarray) -> str:
     return model.tokenizer.decode(tokens[~is_end(tokens, model.config)])
 
 
-def _names(prompts: list[np.ndarray]) -> list[str]:
+def names(prompts: Iterable[np.ndarray]) -> list[str]:
     """Each prompt's content, and how often it has come before."""
     seen: collections.Counter[str] = collections.Counter()
-    names = []
+    found = []
     for content in (str(prompt.tolist()) for prompt in prompts):
-        names.append(f"{content} {seen[content]}")
+        found.append(f"{content} {seen[content]}")
         seen[content] += 1
-    return names
+    return found

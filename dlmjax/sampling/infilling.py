@@ -11,8 +11,8 @@ from dlmjax.models.predict import round_up
 from dlmjax.models.prompting import check_length
 from dlmjax.sampling.engine import Engine, is_end
 from dlmjax.sampling.generation import as_generation, resolve_for
-from dlmjax.sampling.rows import GAP, GIVEN
 from dlmjax.sampling.sampler import MAX_WINDOW, Sampler
+from dlmjax.sampling.state import GAP, GIVEN
 from dlmjax.sampling.traces import Generation
 
 _SPAN = re.compile(r"<mask:([0-9]{1,9})>")

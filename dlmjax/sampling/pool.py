@@ -12,16 +12,17 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.mesh import row_sharding
 from dlmjax.models.predict import pad_rows
 from dlmjax.models.transformer import Transformer
-from dlmjax.sampling import chunks, sizing
+from dlmjax.sampling import sizing, stages
 from dlmjax.sampling.cells import tokens_in_block
-from dlmjax.sampling.rows import Program, Row
+from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.state import Prompts, State
 
 # With a prefix cache, rows in the same block run the fewest tokens, so batches are sorted from
 # a cohort that moves together.
@@ -36,7 +37,7 @@ class Job:
     length: int
     """Of the response: the window, or a shorter template."""
     cell: Sampler
-    row: Row
+    row: State
     tokens_needed: int = 0
     """What the row would have sent through the model so far on its own, with no padding."""
 
@@ -46,18 +47,22 @@ class Pool:
     network: Transformer
     mesh: Mesh
     program: Program
+    params: Params
     sizer: BatchSizer
     size: int
     """Rows in a batch. It is halved whenever memory runs out."""
-    narrows: bool = False
+    skips_committed: bool = False
     """Whether exact steps form logits only where some mask is left."""
     tokens_run: int = 0
     """Token positions sent through the model, padding and idle rows included."""
 
+    def __post_init__(self) -> None:
+        self.params = jax.device_put(self.params, NamedSharding(self.mesh, PartitionSpec()))
+
     def run(self, queue: Iterator[Job]) -> Iterator[Job]:
         """Yield each job when its row is done."""
         waiting: list[Job] = []
-        running: collections.deque[tuple[list[Job], Row]] = collections.deque()
+        running: collections.deque[tuple[list[Job], State]] = collections.deque()
         in_cohorts = self.program.cache == "prefix"
         while True:
             if len(waiting) < self.size:
@@ -82,7 +87,7 @@ class Pool:
             waiting += [job for job in batch if not job.row.done]
             yield from (job for job in batch if job.row.done)
 
-    def _launch(self, batch: list[Job]) -> Row:
+    def _launch(self, batch: list[Job]) -> State:
         """Queue a chunk of steps, and return the rows as they will be after it."""
         network, program, config = self.network, self.program, self.network.config
         idle = self.size - len(batch)
@@ -95,25 +100,45 @@ class Pool:
         ids = pad_rows([job.ids for job in batch], self.size, width)
         canvas = width + (0 if config.family.causal else program.window)
         blocks_left = program.window // program.block_length - rows.block
-        steps_left = int(np.max(blocks_left * rows.knobs.steps - rows.step))
-        passes = self.size * (1 + program.guided)
+        steps_left = int(np.max(blocks_left * rows.settings.steps - rows.step))
 
         with jax.set_mesh(self.mesh):
             by_row = row_sharding(self.mesh)
-            *prompts, before = jax.device_put((ids, lengths, ends, rows), by_row)
-            inputs = network, chunks.Prompts(*prompts), before, program
-            if not sizing.is_cached(program, config):
-                steps = min(steps_left, sizing.chunk_steps(config, self.mesh, passes * canvas))
-                self.tokens_run += passes * canvas * steps
-                asked = sizing.masked_positions(rows) if self.narrows else None
-                return chunks.run_exact(*inputs, steps, jax.device_put(asked, by_row))
-            steps = steps_left if config.family.causal else int(rows.knobs.steps.max())
-            span = sizing.short_span(program, int(rows.block.min()))
-            stepped, short_passes = chunks.run_cached(*inputs, steps, span)
-            self.tokens_run += passes * (canvas + span * short_passes)
-            return stepped
+            state = jax.device_put(rows._replace(prompts=Prompts(ids, lengths, ends)), by_row)
+            self.tokens_run += self._passes * canvas
+            if config.family.causal:
+                state = self._finish_blocks(stages.prefill(network, state, program), steps_left, 1)
+            elif program.cache:
+                state, _ = stages.full_step(network, state, self.params, program)
+                span = sizing.short_span(program, int(rows.block.min()))
+                state = self._finish_blocks(state, int(rows.settings.steps.max()) - 1, span)
+            else:
+                steps = min(
+                    steps_left, sizing.chunk_steps(config, self.mesh, self._passes * canvas)
+                )
+                self.tokens_run += self._passes * canvas * (steps - 1)
+                masks = sizing.masked_positions(rows) if self.skips_committed else None
+                masks = jax.device_put(masks, by_row)
+                for _ in range(steps):
+                    state, _ = stages.full_step(network, state, self.params, program, masks)
+        return state._replace(prompts=None, cache=None)
 
-    def _collect(self, batch: list[Job], rows: Row) -> None:
+    def _finish_blocks(self, state: State, most_steps: int, span: int) -> State:
+        """Cached steps, until no row has a use for this cache."""
+        for _ in range(most_steps):
+            before = state.step if self.program.cache else ~state.done
+            state, _ = stages.cached_step(self.network, state, self.params, self.program, span)
+            self.tokens_run += self._passes * span
+            # Read a step late, so that the device has work queued while the host waits.
+            if not jax.device_get(before).any():
+                break
+        return state
+
+    @property
+    def _passes(self) -> int:
+        return self.size * (1 + self.program.guided)
+
+    def _collect(self, batch: list[Job], rows: State) -> None:
         leaves, structure = jax.tree.flatten(jax.device_get(rows))
         for job, fields in zip(batch, zip(*leaves, strict=True), strict=False):
             before, job.row = job.row, jax.tree.unflatten(structure, fields)

@@ -87,7 +87,7 @@ def remdm_count(step: Step) -> Count:
 
 _on_masks = functools.partial(Rule, reads_committed=False)
 
-RULES = {
+_RULES = {
     "low_confidence": _on_masks(low_confidence),
     "low_entropy": _on_masks(low_entropy),
     "margin": _on_masks(margin),
@@ -100,4 +100,7 @@ RULES = {
     ),
     "remdm": Rule(low_confidence, Schedule(remdm_count), remdm_remask, params={"eta": 0.05}),
 }
-SCHEDULES = {"even": Schedule(even), "dream": Schedule(dream), "cosine": Schedule(cosine)}
+RULES = {name: rule.labelled(name, rule.params) for name, rule in _RULES.items()}
+SCHEDULES = {
+    count.__name__: Schedule(count).labelled(count.__name__, {}) for count in (even, dream, cosine)
+}

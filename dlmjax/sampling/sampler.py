@@ -37,8 +37,8 @@ class Sampler:
     window: int = _setting(int, "Tokens in the response.", valid=_LENGTH)
     block_length: int = _setting(int, "Tokens in a block; blocks fill in order.", valid=_LENGTH)
     tokens_per_step: int = _setting(int, "Tokens committed per step.", 1, _LENGTH)
-    remasking: str = _setting(str, "The rule that ranks masked positions, or FILE.py:NAME.")
-    schedule: str = _setting(str, "The schedule of how many positions each step commits.")
+    remasking: Any = _setting(str, "The rule that ranks masked positions, or FILE.py:NAME.")  # noqa: RUF009
+    schedule: Any = _setting(str, "The schedule of how many positions each step commits.")  # noqa: RUF009
     temperature: float = _setting(float, "0 takes the likeliest token.", valid=_SCALE)
     top_p: float = _setting(float, "Draw from the likeliest tokens of this mass.", valid=_SHARE)
     top_k: int | None = _setting(int, "Draw from this many of the likeliest tokens.", valid=_COUNT)
@@ -70,11 +70,12 @@ class Sampler:
         return dataclasses.replace(self, **changes)
 
     def as_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """Plain values, as a run stores them: a resolved rule or schedule is its label."""
+        return {name: getattr(value, "label", value) for name, value in vars(self).items()}
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Sampler":
         """Fill the unset fields. A default block longer than the window shrinks to it."""
-        filled = {**self.as_dict()}
+        filled = dict(vars(self))
         filled |= {name: value for name, value in defaults.items() if filled[name] is None}
         if self.block_length is None:
             filled["block_length"] = min(filled["block_length"] or math.inf, filled["window"])
@@ -103,9 +104,7 @@ def read_setting(name: str, value: Any) -> Any:
     field = SETTINGS[name]
     kind, valid, choices = (field.metadata[key] for key in ("kind", "valid", "choices"))
     if name in ("remasking", "schedule") and (callable(value) or dataclasses.is_dataclass(value)):
-        from dlmjax.sampling.naming import handle_for  # needs JAX, unlike the rest of this file
-
-        return handle_for(value)
+        return value
     text = str(value).strip()
     if text.lower() == "none":
         return field.default

@@ -10,12 +10,14 @@ from dlmjax.models.batch_limits import FINEST_WIDTH, batch_limits
 from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, weight_copy_bytes
 from dlmjax.models.config import Config
 from dlmjax.models.predict import coarse_size, coarse_size_below, round_up
-from dlmjax.sampling.rows import UNCOMMITTED, Program, Row
+from dlmjax.sampling.program import Program
+from dlmjax.sampling.state import UNCOMMITTED, State
 
 _MOST_STEPS = 4
-_NARROWINGS = 4
-# The last layer is compiled again for each narrowing and each of about 16 prompt widths.
-_COMPILES_TO_NARROW = 16 * (_NARROWINGS - 1)
+# In long jobs, logits are formed only at masked positions: at 4, 3, 2 or 1 quarters of the window.
+_QUARTERS = 4
+# The last layer is then compiled for each of those counts and each of about 16 prompt widths.
+_COMPILES_TO_SKIP = 16 * (_QUARTERS - 1)
 
 
 def is_cached(program: Program, config: Config) -> bool:
@@ -31,7 +33,9 @@ def row_bytes(program: Program, config: Config, dtype: np.dtype, canvas: int) ->
     """An upper estimate of the memory that one row needs during a step."""
     cache = cache_bytes(config, dtype, canvas) if is_cached(program, config) else 0
     layers = forward_bytes(config, dtype, _longest_pass(program, config, canvas))
-    logits = 5 * program.block_length * config.vocab_size * 4
+    # XLA's GPU compiler keeps one array of logits, and its CPU compiler several.
+    copies = 2 if config.attention == "cudnn" and "@" not in program.rule.label else 5
+    logits = copies * program.block_length * config.vocab_size * 4
     return (1 + program.guided) * (cache + layers) + logits
 
 
@@ -85,18 +89,20 @@ def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:
     return int(np.clip(batch_limits(mesh).dispatch_flops // flops, 1, _MOST_STEPS))
 
 
-def repays_narrowing(program: Program, config: Config, mesh: Mesh, forwards: float) -> bool:
+def should_skip_committed(program: Program, config: Config, mesh: Mesh, forwards: float) -> bool:
     """Whether leaving committed positions out of the last layer and head is worth the compiles."""
-    positions = forwards * program.window * (1 - 1 / _NARROWINGS) / 2
+    positions = forwards * program.window * (1 - 1 / _QUARTERS) / 2
     saved = positions * 2 * (config.layer_weights + config.width * config.vocab_size) / mesh.size
-    return program.can_narrow and saved > _COMPILES_TO_NARROW * batch_limits(mesh).compile_flops
+    return (
+        program.can_skip_committed and saved > _COMPILES_TO_SKIP * batch_limits(mesh).compile_flops
+    )
 
 
-def masked_positions(rows: Row) -> Int[np.ndarray, "rows asked"] | None:
+def masked_positions(rows: State) -> Int[np.ndarray, "rows formed"] | None:
     """Positions that include each row's masks, in one of a few shapes; None stands for all."""
     committed = np.asarray(rows.commit_step) != UNCOMMITTED
     window, most = committed.shape[1], np.sum(~committed, axis=1)[~rows.done].max()
-    count = round_up(int(most), -(-window // _NARROWINGS))
+    count = round_up(int(most), -(-window // _QUARTERS))
     if count >= window:
         return None
     return np.argsort(committed, axis=1, kind="stable")[:, :count].astype(np.int32)

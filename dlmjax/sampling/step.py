@@ -7,37 +7,42 @@ import jax.numpy as jnp
 from jax.scipy.special import entr
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from dlmjax.models.config import Config
-from dlmjax.sampling.decide import Flags, conclude, initial_state, rank_masked, scheduled
 from dlmjax.sampling.draw import Draw, draw
+from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.protocol import Step
-from dlmjax.sampling.rows import GIVEN, UNCOMMITTED, Knobs, Program, Row
+from dlmjax.sampling.state import UNCOMMITTED, Info, Settings, State
+from dlmjax.sampling.user_code import call
+from dlmjax.sampling.vocabulary import SpecialTokens
+
+Flags = Bool[Array, " block"]
 
 _RULE_STREAM, _TOKEN_STREAM, _ORDER_STREAM = range(3)
 
 
 def denoise(
-    row: Row,
-    logits: Float[Array, "asked vocab"],
+    row: State,
+    logits: Float[Array, "formed vocab"],
+    params: Params,
     program: Program,
-    config: Config,
-    asked: Int[Array, " asked"] | None = None,
-) -> Row:
+    special: SpecialTokens,
+    logit_positions: Int[Array, " formed"] | None = None,
+) -> tuple[State, Info]:
     """Draw tokens, commit the best of them, and move on to the row's next step.
 
-    `logits` are the block's, or only those of its `asked` positions, which include every mask.
+    `logits` are the block's, or only those at `logit_positions`, which include every mask.
     """
+    rule = program.rule
     positions = row.block * program.block_length + jnp.arange(program.block_length)
     old_tokens, old_steps = row.tokens[positions], row.commit_step[positions]
-    step = _next_step_with_work(row, old_steps == UNCOMMITTED, program, config)
+    step = _next_step_with_work(row, old_steps == UNCOMMITTED, params, program, special)
 
     with jax.named_scope("draw"):
         uniform = jax.random.uniform(_key(row, step.index, _TOKEN_STREAM), positions.shape)
-        here = slice(None) if asked is None else asked
         committed = jnp.where(step.masked, -1, old_tokens)
-        drawn = _draw(logits, uniform[here], committed[here], row.knobs, program, config)
-        if asked is not None:
-            slots = jnp.zeros_like(positions).at[asked].set(jnp.arange(asked.size))
+        formed = slice(None) if logit_positions is None else logit_positions
+        drawn = _draw(logits, uniform[formed], committed[formed], row.settings, program, special)
+        if logit_positions is not None:
+            slots = jnp.zeros_like(positions).at[formed].set(jnp.arange(len(logits)))
             drawn = jax.tree.map(lambda x: x[slots], drawn)
         step = step.replace(
             tokens=jnp.where(step.masked, drawn.token, old_tokens),
@@ -46,47 +51,56 @@ def denoise(
             entropy=drawn.entropy,
         )
     with jax.named_scope("choose"):
-        step, scores_ok = _rank(row, step, program)
+        scores = call(rule, "score", step).astype(jnp.float32)
+        step = step.replace(rank=_rank(scores, step, row, program))
+        is_last = step.index >= step.steps - 1
         if program.thresholded:
-            commit = _confident(step, drawn.token_prob, row.knobs)
+            passing = step.masked & (drawn.token_prob >= row.settings.threshold)
+            commit = jnp.where(passing.any(), passing, step.rank == 0)
         else:
-            commit = scheduled(step, program.schedule, row.knobs.schedule_params)
-        commit, remask, state = conclude(step, commit, program.rule)
+            count = call(program.schedule, "count", step.replace(params=params.schedule))
+            commit = (step.rank < count) | is_last
+        step = step.replace(commit=commit & step.masked)
+        remask = jnp.zeros_like(commit)
+        if rule.remask:
+            remask = call(rule, "remask", step) & (old_steps >= 0) & ~is_last
 
-    changes = [commit, remask & (old_steps != GIVEN)]
-    new_tokens = jnp.select(changes, [step.tokens, config.mask_id], old_tokens)
+    changes = [step.commit, remask]
+    new_tokens = jnp.select(changes, [step.tokens, special.mask_id], old_tokens)
     new_steps = jnp.select(changes, [row.earlier_steps + step.index, UNCOMMITTED], old_steps)
+    faults = [~drawn.is_finite.all(), jnp.any(step.masked & ~jnp.isfinite(scores))]
     row = row._replace(
         tokens=row.tokens.at[positions].set(new_tokens),
         commit_step=row.commit_step.at[positions].set(new_steps),
-        state=state,
+        rule_state=call(rule, "update", step) if rule.update else None,
         forwards=row.forwards + 1,
-        finite=drawn.is_finite.all() & scores_ok,
+        fault=jnp.select(faults, list(range(1, len(faults) + 1))),
     )
-    return _move_on(row, step, program)
+    info = Info(jnp.array(True), positions, drawn.token, step.confidence, step.commit)
+    return _move_on(row, step, program), info
 
 
-def _key(row: Row, index: Int[Array, ""], stream: int) -> PRNGKeyArray:
+def _key(row: State, index: Int[Array, ""], stream: int) -> PRNGKeyArray:
     key = jax.random.wrap_key_data(row.key, impl="threefry2x32")
     return jax.random.fold_in(key, 3 * (row.earlier_steps + index) + stream)
 
 
-def _next_step_with_work(row: Row, masked: Flags, program: Program, config: Config) -> Step:
+def _next_step_with_work(
+    row: State, masked: Flags, params: Params, program: Program, special: SpecialTokens
+) -> Step:
     """Steps that commit nothing leave the canvas as it is, so this forward serves the next one."""
-    knobs, end_ids = row.knobs, jnp.array(config.end_ids, jnp.int32)
+    end_ids = jnp.array(special.end_ids, jnp.int32)
 
     def step_at(index: Int[Array, ""]) -> Step:
         key = _key(row, index, _RULE_STREAM)
-        return Step(masked, index, knobs.steps, key, knobs.rule_params, row.state, end_ids)
+        return Step(masked, index, row.settings.steps, key, params.rule, row.rule_state, end_ids)
 
     def count_at(index: Int[Array, ""]) -> Int[Array, ""]:
-        return jnp.asarray(
-            program.schedule.count(step_at(index).replace(params=knobs.schedule_params))
-        )
+        return call(program.schedule, "count", step_at(index).replace(params=params.schedule))
 
     if not program.skips_empty_steps:
         return step_at(row.step)
-    indices, last = jnp.arange(program.block_length), knobs.steps - 1
+    indices, last = jnp.arange(program.block_length), row.settings.steps - 1
     has_work = (indices >= row.step) & (indices < last) & (jax.vmap(count_at)(indices) > 0)
     return step_at(jnp.where(has_work, indices, last).min())
 
@@ -95,50 +109,46 @@ def _draw(
     logits: Float[Array, "block vocab"],
     uniform: Float[Array, " block"],
     committed: Int[Array, " block"],
-    knobs: Knobs,
+    settings: Settings,
     program: Program,
-    config: Config,
+    special: SpecialTokens,
 ) -> Draw:
     at_position = functools.partial(
         draw,
-        config=config,
-        temperature=knobs.temperature,
-        top_p=knobs.top_p if program.truncates else None,
-        top_k=knobs.top_k,
+        special=special,
+        temperature=settings.temperature,
+        top_p=settings.top_p if program.truncates else None,
+        top_k=settings.top_k,
         top_k_bound=program.top_k_bound,
-        tempered_confidence=knobs.tempered_confidence,
-        end_tokens_last=knobs.end_tokens_last & program.rule.needs_model,
+        tempered_confidence=settings.tempered_confidence,
+        end_tokens_last=settings.end_tokens_last & program.rule.needs_model,
     )
     drawn = jax.vmap(at_position)(logits, uniform, committed)
     if program.rounds_confidence:
-        drawn = drawn._replace(token_prob=_rounded(drawn.token_prob))
+        drawn = drawn._replace(token_prob=_to_bfloat16(drawn.token_prob))
     if program.rounds_confidence and program.rule.needs_model:
-        probs, confidence = _rounded(drawn.probs), _rounded(drawn.confidence)
+        probs, confidence = _to_bfloat16(drawn.probs), _to_bfloat16(drawn.confidence)
         drawn = drawn._replace(probs=probs, confidence=confidence, entropy=entr(probs).sum(-1))
     return drawn
 
 
-def _rank(row: Row, step: Step, program: Program) -> tuple[Step, Bool[Array, ""]]:
-    """The step with its `rank`, and whether the rule's scores were usable."""
-    knobs, rule = row.knobs, program.rule
-    held_back = knobs.end_tokens_last & rule.needs_model & jnp.isin(step.tokens, step.end_ids)
-    scores = jnp.asarray(rule.score(step), jnp.float32)
-    if program.rounds_confidence and rule.needs_model:
-        scores = _rounded(scores)
-    scores_ok = jnp.all(jnp.isfinite(scores) | ~step.masked)
+def _rank(
+    scores: Float[Array, " block"], step: Step, row: State, program: Program
+) -> Int[Array, " block"]:
+    """How many masked positions come before each one. Ties go to the leftmost."""
+    if program.rule.needs_model:
+        scores = _to_bfloat16(scores) if program.rounds_confidence else scores
+        is_held_back = row.settings.end_tokens_last & jnp.isin(step.tokens, step.end_ids)
+        scores = jnp.where(is_held_back, -jnp.inf, scores)
     # Adding Gumbel noise and taking the best n draws n positions without replacement.
     gumbel = jax.random.gumbel(_key(row, step.index, _ORDER_STREAM), scores.shape)
-    scores = jnp.where(held_back, -jnp.inf, scores + knobs.order_temperature * gumbel)
-    return step.replace(rank=rank_masked(scores, step.masked)), scores_ok
+    scores += row.settings.order_temperature * gumbel
+    to_the_left = jnp.tri(scores.size, k=-1, dtype=bool)
+    before = (scores > scores[:, None]) | ((scores == scores[:, None]) & to_the_left)
+    return jnp.sum(before & step.masked, axis=-1)
 
 
-def _confident(step: Step, drawn_prob: Float[Array, " block"], knobs: Knobs) -> Flags:
-    """The positions that pass the threshold, end tokens among them, or else the best one."""
-    passing = step.masked & (drawn_prob >= knobs.threshold)
-    return jnp.where(passing.any(), passing, step.masked & (step.rank == 0))
-
-
-def _move_on(row: Row, step: Step, program: Program) -> Row:
+def _move_on(row: State, step: Step, program: Program) -> State:
     """To the next step, to the next block with masks in it, or to being done."""
     positions = jnp.arange(program.window)
     first_masked = jnp.where(row.commit_step == UNCOMMITTED, positions, program.window).min()
@@ -147,17 +157,20 @@ def _move_on(row: Row, step: Step, program: Program) -> Row:
     # A rule that masks tokens again can undo an end token until its block is over.
     settled = block * program.block_length if program.rule.remask else first_masked
     has_ended = jnp.any(jnp.isin(row.tokens, step.end_ids) & (positions < settled))
+    done = (first_masked == program.window) | row.settings.stop_at_end & has_ended | (row.fault > 0)
     steps_taken = step.index + 1 if program.thresholded else step.steps
-    fresh_state = initial_state(program.rule, program.block_length)
+    if program.rule.init:
+        fresh = call(program.rule, "init", program.block_length)
+        kept = jax.tree.map(functools.partial(jnp.where, is_new), fresh, row.rule_state)
+        row = row._replace(rule_state=kept)
     return row._replace(
         block=block,
-        step=jnp.where(is_new, 0, step.index + 1),
+        step=jnp.where(is_new | done, 0, step.index + 1),
         earlier_steps=row.earlier_steps + jnp.where(is_new, steps_taken, 0),
-        state=jax.tree.map(lambda new, old: jnp.where(is_new, new, old), fresh_state, row.state),
-        done=(first_masked == program.window) | (row.knobs.stop_at_end & has_ended) | ~row.finite,
+        done=done,
     )
 
 
-def _rounded(x: Array) -> Array:
+def _to_bfloat16(x: Array) -> Array:
     # XLA may drop a cast there and back, but not this.
     return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)

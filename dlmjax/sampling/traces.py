@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from dlmjax.sampling.rows import GIVEN
+from dlmjax.sampling.state import GIVEN
 from dlmjax.terminal import printable
 
 _MASK = "░"

@@ -18,6 +18,11 @@ Scalar = Float[Array, ""]
 Token = Int[Array, ""]
 
 
+class SpecialTokens(NamedTuple):
+    mask_id: int
+    end_ids: tuple[int, ...]
+
+
 class Tokens(NamedTuple):
     """Some tokens of the vocabulary, with their logits."""
 

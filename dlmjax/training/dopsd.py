@@ -20,7 +20,7 @@ from dlmjax.models.predict import pad_rows, round_up
 from dlmjax.models.transformer import Hidden, Transformer, Vocabulary
 from dlmjax.sampling import sizing
 from dlmjax.sampling.engine import Engine
-from dlmjax.sampling.rows import Program
+from dlmjax.sampling.program import Program
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.batch import Batch, Example, Ids, Row, padded_width, power_of_two_below
 from dlmjax.training.objectives import Context, LogProbs, Objective, Scalar, hide

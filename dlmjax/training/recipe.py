@@ -15,7 +15,7 @@ from dlmjax.models.families import FAMILIES, Family
 from dlmjax.models.transformer import PROJECTIONS
 from dlmjax.recipes import check_keys, read_recipe
 from dlmjax.sampling.axes import combinations
-from dlmjax.sampling.cells import masks_again, resolve
+from dlmjax.sampling.cells import resolve
 from dlmjax.sampling.sampler import MAX_WINDOW, SETTINGS, Sampler
 from dlmjax.training import dopsd
 from dlmjax.training.fairness import TERMS, Fairness, Term
@@ -133,7 +133,7 @@ class Recipe:
         settings |= {**self.rollout, "window": window, "stop_at_end": False}
         fixed = {name: [value] for name, value in settings.items() if name not in axes}
         cells = [resolve(cell, config, family.sampler) for cell in combinations(axes | fixed)]
-        for cell in filter(masks_again, cells):
+        for cell in (cell for cell in cells if cell.remasking.remask):
             raise DlmjaxError(
                 f"{cell.remasking} masks tokens again, so dOPSD cannot rebuild a rollout's states"
             )

@@ -11,7 +11,7 @@ from dlmjax.models.batch_sizer import MEMORY_SHARE, forward_bytes, head_bytes, w
 from dlmjax.models.lora import lora_shapes
 from dlmjax.sampling import sizing
 from dlmjax.sampling.cells import canonical, most_tokens
-from dlmjax.sampling.rows import Program
+from dlmjax.sampling.program import Program
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.training import memory
 from dlmjax.training.recipe import Recipe

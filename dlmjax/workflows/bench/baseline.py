@@ -102,7 +102,7 @@ class Baseline:
             for step in range(steps):
                 logits = self.logits(canvas, visible, formed)
                 share = 1 - times[step + 1] / times[step] if step < steps - 1 else 1.0
-                if cell.schedule == "dream":
+                if cell.schedule.label == "dream":
                     self._dream_step(canvas[:, block], logits[:, inside], cell, share)
                 else:
                     self._llada_step(canvas[:, block], logits, inside, cell)
@@ -119,7 +119,7 @@ class Baseline:
             logits[..., config.mask_id] = -torch.inf
             drawn = logits.argmax(-1)
             logits[..., config.mask_id] = kept
-        if cell.remasking == "random":
+        if cell.remasking.label == "random":
             scores = torch.rand(drawn.shape, device=drawn.device)
         else:
             if cell.end_tokens_last:
@@ -130,7 +130,7 @@ class Baseline:
     def _dream_step(self, block: Tensor, logits: Tensor, cell: Sampler, share: float) -> None:
         mask_id = self.network.config.mask_id
         masked = block == mask_id
-        if cell.remasking == "origin":
+        if cell.remasking.label == "origin":
             masked &= torch.rand(masked.shape, device=masked.device) < share
             block[masked] = _draw(logits[masked], cell, mask_id)[0]
             return

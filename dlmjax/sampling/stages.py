@@ -1,0 +1,135 @@
+"""A batch's step as a sequence of compiled stages: the canvas, each layer, and the head.
+
+`Denoiser` compiles them as one program. The engine calls them one by one, so that each compiles
+only for the shapes that it sees: no layer sees the rule, and the head never sees a prompt's width.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from dlmjax.models.mesh import split_by_row
+from dlmjax.models.transformer import Hidden, Indices, KeyValues, Transformer, Vocabulary
+from dlmjax.sampling.canvas import short_canvas, whole_canvas
+from dlmjax.sampling.program import Params, Program
+from dlmjax.sampling.state import Cache, Info, State
+from dlmjax.sampling.step import denoise
+from dlmjax.sampling.vocabulary import SpecialTokens
+
+
+def prefill(network: Transformer, state: State, program: Program) -> State:
+    """For a causal model: cache the prompts, with room for the responses."""
+    tokens, lengths, _ = state.prompts
+    _, layers = network.run(tokens, lengths, tokens[:, :1], store=True)
+    return state._replace(cache=Cache([_extend(layer, program.window) for layer in layers]))
+
+
+def full_step(
+    network: Transformer,
+    state: State,
+    params: Params,
+    program: Program,
+    logit_positions: Indices | None = None,
+    with_info: bool = False,
+) -> tuple[State, Info | None]:
+    """Run the whole canvas, and fill the cache if the program has one.
+
+    The last layer and the head run on the block, or only at its `logit_positions`.
+    """
+    config, layout = network.config, (program.block_length, program.guided)
+    canvas = whole_canvas(
+        state.prompts, state.tokens, state.block, logit_positions, *layout, config
+    )
+    hidden, layers = network.run(*canvas[:3], store=program.cache is not None)
+    if layers:
+        state = state._replace(cache=Cache(layers, hidden if config.family.shift else None))
+    return _step_rows(network, hidden, state, params, program, logit_positions, False, with_info)
+
+
+def cached_step(
+    network: Transformer,
+    state: State,
+    params: Params,
+    program: Program,
+    span: int,
+    with_info: bool = False,
+) -> tuple[State, Info | None]:
+    """Run `span` tokens against the cache, whose buffers are reused.
+
+    An approximate cache is good for one block, so a row that has finished its block waits.
+    """
+    config, layout = network.config, (program.block_length, program.guided)
+    canvas = short_canvas(state.prompts, state.tokens, state.block, span, *layout, config)
+    layers, first = state.cache
+    hidden, layers = network.run(*canvas[:3], positions=canvas.positions, cache=layers, store=True)
+    hidden = hidden if first is None else _shift(first, hidden)
+    state, waits = state._replace(cache=Cache(layers, first)), program.cache is not None
+    return _step_rows(network, hidden, state, params, program, None, waits, with_info)
+
+
+@functools.partial(jax.jit, static_argnames="tokens")
+def _extend(layer: KeyValues, tokens: int) -> KeyValues:
+    return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, tokens), (0, 0), (0, 0))), layer)
+
+
+@jax.jit
+def _shift(first: Hidden, hidden: Hidden) -> Hidden:
+    return jnp.concatenate([first[:, :1], hidden[:, :-1]], axis=1)
+
+
+def _step_rows(
+    network: Transformer,
+    hidden: Hidden,
+    state: State,
+    params: Params,
+    program: Program,
+    logit_positions: Indices | None,
+    waits: bool,
+    with_info: bool,
+) -> tuple[State, Info | None]:
+    special = SpecialTokens(network.config.mask_id, network.config.end_ids)
+    rows = state._replace(prompts=None, cache=None)
+    rows, info = _head_and_step(
+        network.unembedding,
+        hidden,
+        rows,
+        params,
+        logit_positions,
+        waits,
+        program,
+        special,
+        with_info,
+    )
+    return rows._replace(prompts=state.prompts, cache=state.cache), info
+
+
+@functools.partial(jax.jit, static_argnames=("program", "special", "with_info"))
+def _head_and_step(
+    head: Vocabulary,
+    hidden: Hidden,
+    rows: State,
+    params: Params,
+    logit_positions: Indices | None,
+    waits: bool,
+    program: Program,
+    special: SpecialTokens,
+    with_info: bool,
+) -> tuple[State, Info | None]:
+    if program.guided:
+        # The head is linear, so mixing its inputs mixes the logits at half the cost.
+        pairs = hidden.astype(jnp.float32).reshape(-1, 2, *hidden.shape[1:])
+        prompted, unprompted = pairs[:, 0], pairs[:, 1]
+        scale = 1 + rows.settings.cfg_scale[:, None, None]
+        hidden = unprompted + scale * (prompted - unprompted)
+    with jax.named_scope("head"):
+        logits = split_by_row(head.logits(hidden))
+
+    def step_if_active(row: State, logits: jax.Array, at: Indices | None) -> tuple[State, Info]:
+        active = jnp.where(waits, row.step > 0, ~row.done)
+        stepped = denoise(row, logits, params, program, special, at)
+        idle = row, jax.tree.map(jnp.zeros_like, stepped[1])
+        return jax.tree.map(functools.partial(jnp.where, active), stepped, idle)
+
+    rows, info = split_by_row(jax.vmap(step_if_active)(rows, logits, logit_positions))
+    return rows, info if with_info else None
