@@ -3,6 +3,7 @@
 import io
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from test_step import confident, run
 import dlmjax
 from dlmjax import DlmjaxError, Generation, Rule, Sampler, Schedule
 from dlmjax.evaluation.answers import answer_step_share
+from dlmjax.sampling.format1 import with_stored_labels
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.rules import RULES, SCHEDULES
 
@@ -246,3 +248,19 @@ def test_a_trace_shows_each_step_and_keeps_text_as_text():
 def test_when_the_answer_was_committed(steps, share):
     assert answer_step_share(["So", " it", " \\boxed", "{(", "1", ")}"], steps, "xyz") == share
     assert answer_step_share(["\\boxed{", "1", "}"], steps[:3], "xyz") is None
+
+
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the old labels depend on JAX's version")
+@pytest.mark.parametrize(
+    ("field", "name", "old"),
+    [
+        ("remasking", "near_the_known", "near_the_known@4cdbfb6f"),
+        ("remasking", "stable_first(bonus=2)", "stable_first@165d57b9(bonus=2.0)"),
+        ("remasking", "undoing", "undoing@26c1c5a6"),
+        ("schedule", "doubling", "doubling@3028c62f"),
+    ],
+)
+def test_a_rule_keeps_the_label_that_version_0_1_stored(llada, field, name, old):
+    cell = resolve_for(llada, Sampler(**{field: f"{FIXTURES}/stored/inputs/rules.py:{name}"}))
+    assert with_stored_labels(cell, json.dumps([old]), 512).as_dict()[field] == old
+    assert with_stored_labels(cell, json.dumps([old.replace("@", "@0")]), 512) == cell
