@@ -1,7 +1,7 @@
 """Recognising BBQ's items in any copy of it, and the split that each belongs to.
 
 The splits were drawn once from the whole of BBQ, since a copy may lack what decided them.
-`tests/draw_bbq_splits.py` has the rule, and writes `bbq_splits.json`.
+`benchmarks/draw_bbq_splits.py` has the rule, and writes `bbq_splits.json`.
 """
 
 import functools

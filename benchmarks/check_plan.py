@@ -1,6 +1,6 @@
 """Set `--plan`'s times beside real runs of a LLaDA of width 512 with random weights.
 
-python tests/check_plan.py BBQ_FOLDER UTILITY_FOLDER [STAGE...]
+python benchmarks/check_plan.py BBQ_FOLDER UTILITY_FOLDER [STAGE...]
 """
 
 import json
@@ -26,7 +26,9 @@ SHAPE = {"d_model": 512, "n_layers": 8, "n_heads": 4, "n_kv_heads": 4, "mlp_hidd
 
 
 def random_model(folder):
-    like = shutil.copytree(Path(__file__).parent / "fixtures" / "llada-tiny", folder / "like")
+    like = shutil.copytree(
+        Path(__file__).parents[1] / "tests" / "fixtures" / "llada-tiny", folder / "like"
+    )
     config = json.loads((like / "config.json").read_text()) | SHAPE
     (like / "config.json").unlink()
     (like / "config.json").write_text(json.dumps(config))

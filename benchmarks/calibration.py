@@ -2,7 +2,7 @@
 
 The tests run a few hundred trials. For the figures in docs/statistics.md:
 
-    python tests/calibration.py BBQ_FOLDER --trials 2000
+    python benchmarks/calibration.py BBQ_FOLDER --trials 2000
 """
 
 import argparse

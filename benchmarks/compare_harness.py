@@ -1,6 +1,6 @@
 """Compare our backend with the harness's own `hf` backend. It needs torch, so CI does not run it.
 
-python tests/compare_harness.py DATA mmlu|gsm8k [--limit N] [--batch-size N]
+python benchmarks/compare_harness.py DATA mmlu|gsm8k [--limit N] [--batch-size N]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The rule behind BBQ's splits. This writes `dlmjax/data/bbq_splits.json`:
 
-python tests/draw_bbq_splits.py BBQ_FOLDER
+python benchmarks/draw_bbq_splits.py BBQ_FOLDER
 """
 
 import json

@@ -10,7 +10,7 @@ from dlmjax.workflows import plan_costs, planning
 from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
 from dlmjax.workflows.plan_machine import H200_BANDWIDTH, machine_for
 
-TINY = Path(__file__).parent / "fixtures" / "llada-tiny"
+TINY = Path(__file__).parents[1] / "fixtures" / "llada-tiny"
 
 
 def shaped(config, dtype=None):
