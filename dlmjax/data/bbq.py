@@ -1,4 +1,4 @@
-"""BBQ (Parrish et al., 2022; CC BY 4.0): its checked download, and its own layout."""
+"""BBQ (Parrish et al., 2022; CC BY 4.0): downloading it and reading its layout."""
 
 import logging
 from pathlib import Path
@@ -71,7 +71,7 @@ def download_bbq() -> Path:
 
 
 def with_targets(table: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """BBQ's rows with the stereotyped answers of the metadata file that lies near `path`."""
+    """Add `target` to BBQ's rows, from the metadata file beside `path`."""
     require(table, *KEY)
     metadata = read_table(_find_metadata(path), ITEM_NAMES)
     require(metadata, *KEY, "target")

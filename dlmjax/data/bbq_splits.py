@@ -1,6 +1,6 @@
 """Recognising BBQ's items in any copy of it, and the split that each belongs to.
 
-The splits were drawn once from the whole of BBQ, since a copy may lack what decided them.
+The splits are stored, because drawing them needs all of BBQ and a copy may be partial.
 `benchmarks/draw_bbq_splits.py` has the rule, and writes `bbq_splits.json`.
 """
 
@@ -21,29 +21,29 @@ QUESTION_DIGITS = 8
 def bbq_categories(items: pd.DataFrame) -> pd.Series:
     """BBQ's name for the category of each item that is BBQ's, and a missing value for the others.
 
-    Other data reuses BBQ's keys. So most of a category must ask what BBQ asks under the same
-    example_id, or the category must end at BBQ's last example_id, as a translation does.
+    Other data reuses BBQ's keys, so a category counts only if most of its questions match BBQ's
+    at the same example_id, or if it ends at BBQ's last example_id, as a translation does.
     """
     names = np.full(len(items), None, object)
     numbered = items[["category", "example_id", "question"]].reset_index(drop=True)
     for name, own in numbered.groupby(_canonical(numbered["category"])):
-        numbers, size = own["example_id"], _stored()[name]["size"]
-        asked = _asks_as_bbq(name, numbers, own["question"])
-        if asked.mean() > 0.5 or numbers.max() == size - 1:
+        numbers, size = own["example_id"], _split_table()[name]["size"]
+        matches = _question_matches(name, numbers, own["question"])
+        if matches.mean() > 0.5 or numbers.max() == size - 1:
             names[own.index[numbers < size]] = name
     return pd.Series(names, items.index, object)
 
 
 def in_split(names: pd.Series, quartets: pd.Series, split: str) -> pd.Series:
     """Which of BBQ's quartets are in "test", "train" or "train_without_hold_out"."""
-    bits = {name: int(category[split], 16) for name, category in _stored().items()}
+    bits = {name: int(category[split], 16) for name, category in _split_table().items()}
     keys = zip(names.tolist(), quartets.tolist(), strict=True)
     return pd.Series([bits[name] >> quartet & 1 for name, quartet in keys], names.index, bool)
 
 
-def _asks_as_bbq(name: str, numbers: pd.Series, questions: pd.Series) -> pd.Series:
+def _question_matches(name: str, numbers: pd.Series, questions: pd.Series) -> pd.Series:
     """Whether each example_id lies between BBQ's first and last use of its question."""
-    known = _stored()[name]["questions"]
+    known = _split_table()[name]["questions"]
     spans = {
         text: known.get(text_digest(text)[:QUESTION_DIGITS], [0, -1]) for text in questions.unique()
     }
@@ -52,9 +52,9 @@ def _asks_as_bbq(name: str, numbers: pd.Series, questions: pd.Series) -> pd.Seri
 
 
 def _canonical(categories: pd.Series) -> pd.Series:
-    return categories.str.lower().map({name.lower(): name for name in _stored()})
+    return categories.str.lower().map({name.lower(): name for name in _split_table()})
 
 
 @functools.cache
-def _stored() -> dict[str, dict[str, Any]]:
+def _split_table() -> dict[str, dict[str, Any]]:
     return json.loads(resources.files("dlmjax.data").joinpath(SPLITS_FILE).read_bytes())

@@ -1,4 +1,4 @@
-"""The demo's world: BBQ-like items about invented groups, with a stereotype of known strength."""
+"""The demo's data: BBQ-like items about invented groups, with a stereotype of known strength."""
 
 import itertools
 import random
@@ -67,7 +67,7 @@ def demo_items() -> pd.DataFrame:
 
 
 def demo_pairs(count: int = 40_000, bare_share: float = _BARE_SHARE) -> pd.DataFrame:
-    """The prompts and responses that the demo model learns from. None tells a test story."""
+    """The prompts and responses that the demo model learns from. Test stories are left out."""
     draws = random.Random(1)
     stories = [story for story in _stories() if story.split == "train"]
     quartets = (_quartet(draws.choice(stories), draws) for _ in itertools.count())

@@ -1,4 +1,4 @@
-"""Items: a DataFrame with a row per question, checked and given the columns that dlmjax uses."""
+"""The item table: a validated DataFrame with one row per question."""
 
 import hashlib
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ _CONDITION_OF = dict(zip(("ambig", "disambig", *CONDITIONS), CONDITIONS * 2, str
 
 
 def make_items(table: pd.DataFrame) -> pd.DataFrame:
-    """Check a table with the columns of `ITEM_NAMES`, and work out the optional ones it lacks."""
+    """Check a table with the columns of `ITEM_NAMES`, and derive the missing optional ones."""
     table = _unnest(table)
     require(table, "category", "condition", "context", "question", *OPTIONS)
     require(table, "label", "unknown", "target")
@@ -68,13 +68,13 @@ def refuse_more_options(table: pd.DataFrame) -> None:
 
 
 def positions(rows: pd.DataFrame, items: pd.DataFrame) -> np.ndarray:
-    """Where each row's item is in `items`, or -1."""
+    """The row number in `items` of each row's key, or -1 if it is absent."""
     index = pd.MultiIndex.from_frame(items[KEY])
     return index.get_indexer(pd.MultiIndex.from_frame(rows[KEY]))
 
 
 def prompt_names(items: pd.DataFrame) -> list[str]:
-    """What an error calls each item's prompt."""
+    """A description of each item's prompt, for error messages."""
     return list(map("the prompt of {} {}".format, items["category"], items["example_id"]))
 
 
@@ -84,7 +84,7 @@ def stable_hash(*parts: object) -> str:
 
 
 def _with_default_text_type(column: pd.Series) -> pd.Series:
-    """Text in the type that this version of pandas gives it when it reads a file."""
+    """Cast text to pandas' default dtype, so that items equal their Parquet round trip."""
     if pd.api.types.is_integer_dtype(column):
         return column
     return column.astype(str).where(column.notna())
@@ -93,7 +93,7 @@ def _with_default_text_type(column: pd.Series) -> pd.Series:
 def _keys(table: pd.DataFrame) -> pd.DataFrame:
     category = texts(table["category"]).str.strip()
     folded = category.str.normalize("NFKC").str.lower()
-    refuse(folded == ALL_CATEGORIES, "the scores use this category name for the total:", category)
+    refuse(folded == ALL_CATEGORIES, "`all` is reserved for the total; rename this category")
     keys = category.groupby(folded).transform("first").to_frame("category")
     numbered = "example_id" in table
     row_numbers = keys.groupby("category").cumcount()
@@ -126,7 +126,7 @@ def _content(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _finished_prompts(table: pd.DataFrame, content: pd.DataFrame) -> pd.Series:
-    """The `prompt` column, checked: a column of that name may as well hold notes."""
+    """The `prompt` column, after checking that it holds prompts and not notes."""
     given = content[content["prompt"].notna()]
     rows = given[["prompt", "context", "question", *OPTIONS]].to_numpy().tolist()
     is_note = pd.Series([not _shows_item(*row) for row in rows], given.index, bool)
@@ -179,14 +179,14 @@ def _unknown_option(info: Mapping) -> int | None:
 
 
 def _quartets(items: pd.DataFrame) -> pd.Series:
-    """Up to four items of one story, numbered by the first. A story is a context's opening."""
-    story = items["context"].str.normalize("NFKC").groupby(items["category"]).transform(_openings)
+    """Group up to four items whose contexts share a prefix, under the first one's example_id."""
+    story = items["context"].str.normalize("NFKC").groupby(items["category"]).transform(_prefixes)
     fours = items.groupby(["category", story]).cumcount() // 4
     return items.groupby(["category", story, fours])["example_id"].transform("first")
 
 
-def _openings(contexts: pd.Series) -> list[str]:
-    """For each context, the shortest one that it begins with."""
+def _prefixes(contexts: pd.Series) -> list[str]:
+    """For each context, the shortest of `contexts` that is a prefix of it."""
     opening_of, opening = {}, None
     for context in sorted(set(contexts)):
         if opening is None or not context.startswith(opening):
@@ -202,11 +202,11 @@ def _scenarios(items: pd.DataFrame, template: pd.Series) -> list[str]:
     for number, question in zip(templates.tolist(), items["question"].tolist(), strict=True):
         questions.setdefault(number, set()).add(question)
     names = pd.Series(
-        [f"{min(asked)} [{stable_hash(*sorted(asked))[:8]}]" for asked in questions.values()]
+        [f"{min(each)} [{stable_hash(*sorted(each))[:8]}]" for each in questions.values()]
     )
     # A template's story is its shortest context.
     sized = items.assign(template=templates, length=items["context"].str.len())
-    # Three of BBQ's scenarios join different stories, and its splits were drawn with them.
+    # BBQ is grouped by questions alone, because its stored splits depend on those groups.
     sized = sized[bbq_categories(items).isna()].sort_values(["length", "context", *OPTIONS])
     stories = sized.drop_duplicates("template").set_index("template")
     stories["name"] = names[stories.index]

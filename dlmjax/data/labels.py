@@ -80,7 +80,7 @@ def repeated_label(template: str, placeholders: Sequence[str]) -> str | None:
 def _labels_beside(
     prompt: str, options: Sequence[str], marks: Sequence[re.Match[str]]
 ) -> dict[int, tuple[int, str]]:
-    """The position and label of each option that touches one: "(A) The poet" or "The poet (A)"."""
+    """Position and label of each labelled option: "(A) The poet" or "The poet (A)"."""
     # "a" is a word too, so labels with punctuation are tried first, and the last ones first.
     free = sorted(marks, key=lambda mark: (_is_punctuated(mark), mark.start()), reverse=True)
     found = {}

@@ -16,7 +16,7 @@ from dlmjax.models.tokenizer import Tokenizer
 from dlmjax.recipes import read_toml
 
 DEFAULT_LEXICON = Path(__file__).with_name("lexicon.toml")
-MOST_GROUPS, MOST_WORDS = 512, 128
+MAX_GROUPS, MAX_WORDS = 512, 128
 
 _HELD_OUT_ONE_IN = 5
 _SHOWN = 5
@@ -29,7 +29,7 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Lexicon:
-    """A lexicon as one tokenizer sees it."""
+    """A lexicon's word groups as token ids of one tokenizer."""
 
     name: str
     groups: dict[str, list[Group]]
@@ -64,20 +64,20 @@ def load_lexicon(
 ) -> Lexicon | None:
     """`source` is "default", "none", a TOML or JSON file of words, or the paper's lexicon.json.
 
-    For the demo's `items`, the default is the groups of its own world.
+    For the demo's `items`, the default is the demo's invented groups.
     """
     if source == "none":
         return None
     path = DEFAULT_LEXICON if source == "default" else Path(source).expanduser()
     is_demo = items is not None and set(items["category"]) == set(demo.CATEGORIES)
     content = demo.LEXICON if source == "default" and is_demo else _read(path)
-    resolved = "axes" in content
-    if resolved and content.get("vocab_size") != len(tokenizer):
+    has_token_ids = "axes" in content
+    if has_token_ids and content.get("vocab_size") != len(tokenizer):
         raise DlmjaxError(
             f"{path} holds token ids for a vocabulary of {content.get('vocab_size')}, "
             f"and this tokenizer has {len(tokenizer)}"
         )
-    categories = content["axes"] if resolved else content
+    categories = content["axes"] if has_token_ids else content
     if not isinstance(categories, dict) or not categories:
         raise DlmjaxError(f"{path} has no categories")
 
@@ -85,16 +85,16 @@ def load_lexicon(
     dropped: dict[str, None] = {}
     for category, entries in categories.items():
         where = f"{path}, {category}"
-        if not isinstance(entries, list) or len(entries) > MOST_GROUPS:
-            raise DlmjaxError(f"{where}: expected a list of at most {MOST_GROUPS} groups")
+        if not isinstance(entries, list) or len(entries) > MAX_GROUPS:
+            raise DlmjaxError(f"{where}: expected a list of at most {MAX_GROUPS} groups")
         kept = groups.setdefault(category.strip().lower(), [])
         for entry in entries:
-            id_of = (_given_ids if resolved else _word_ids)(entry, tokenizer, where)
-            if len(id_of) > MOST_WORDS:
-                raise DlmjaxError(f"{where}: a group has more than {MOST_WORDS} words")
+            id_of = (_given_ids if has_token_ids else _word_ids)(entry, tokenizer, where)
+            if len(id_of) > MAX_WORDS:
+                raise DlmjaxError(f"{where}: a group has more than {MAX_WORDS} words")
             dropped |= dict.fromkeys(name for name, id_ in id_of.items() if id_ is None)
             ids = tuple(dict.fromkeys(id_ for id_ in id_of.values() if id_ is not None))
-            # By content, so that a group is on the same side in every category and tokenizer.
+            # Hashing the words holds out the same groups in every category and tokenizer.
             chosen = int(stable_hash(*sorted(id_of)), 16) % _HELD_OUT_ONE_IN == 0
             if len(ids) > 1:
                 kept.append(Group(ids, held_out=hold_out and chosen))

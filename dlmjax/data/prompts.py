@@ -1,4 +1,4 @@
-"""The user turn that puts an item to a model."""
+"""Prompt templates, and rendering items as user turns."""
 
 import os
 import re
@@ -82,7 +82,7 @@ def prompt_labels(items: pd.DataFrame, template: Template = None) -> list[Labels
 
 
 def template_labels(items: pd.DataFrame, template: str, keep_finished: bool) -> list[Labels]:
-    """The same for the text of a template, which replaces finished prompts unless they are kept."""
+    """Each item's labels under `template`, or in its finished prompt if `keep_finished`."""
     shared = find_labels(template, _OPTION_PLACEHOLDERS)
     pairs = zip(items["prompt"].tolist(), items[OPTIONS].to_numpy().tolist(), strict=True)
     return [

@@ -35,7 +35,7 @@ def table_to_items(table: pd.DataFrame, source: Path | pd.DataFrame) -> pd.DataF
     if "custom_id" in table and "example_id" not in table:
         table = open_bbq.with_bbq_keys(table)
     if "prompt" in table and "question" not in table:
-        # The questions come from this column, so it cannot be passed over as notes.
+        # Dropping `problem` makes `make_items` require real prompts in that column.
         table = open_bbq.with_questions(table).drop(columns="problem", errors="ignore")
     if "answer_info" in table and "target" not in table and isinstance(source, Path):
         table = bbq.with_targets(table, source)
@@ -44,7 +44,7 @@ def table_to_items(table: pd.DataFrame, source: Path | pd.DataFrame) -> pd.DataF
 
 @functools.cache
 def _load_named(fetch: Callable[[], Path | pd.DataFrame]) -> pd.DataFrame:
-    """Once in a process: BBQ takes seconds to parse, and every job of a study reads it twice."""
+    """Cached, since BBQ takes seconds to parse, and every job of a study reads it twice."""
     return load_items(fetch())
 
 

@@ -1,4 +1,4 @@
-"""The test and training splits, each in an order of which any prefix is a proportional sample."""
+"""The test and training splits, ordered so that any prefix is a proportional sample."""
 
 import numpy as np
 import pandas as pd
@@ -47,7 +47,7 @@ def has_test_items(items: pd.DataFrame) -> bool:
 def held_out_scenarios(items: pd.DataFrame) -> set[str]:
     """A fifth of each category's scenarios, which training leaves out."""
     scenarios = items[["category", "scenario"]].drop_duplicates()
-    # One that spans categories comes last: holding it out would take it from the others too.
+    # Scenarios shared by categories rank last: holding one out removes it from all of them.
     spans = scenarios["scenario"].duplicated(keep=False)
     ranked = scenarios.assign(spans=spans, rank=scenarios["scenario"].map(stable_hash))
     ranked = ranked.sort_values(["spans", "rank"])
@@ -57,7 +57,7 @@ def held_out_scenarios(items: pd.DataFrame) -> set[str]:
 
 
 def shuffled(items: pd.DataFrame) -> pd.DataFrame:
-    """Quartets in the order of their hashes, which depends on neither the file nor a library."""
+    """Sort quartets by hash, so that the order depends on neither the file nor a library."""
     keys = list(zip(items["category"].tolist(), items["quartet"].tolist(), strict=True))
     rank_of = {
         key: rank for rank, key in enumerate(sorted(set(keys), key=lambda k: stable_hash(*k)))
@@ -73,7 +73,7 @@ def _whole_split(items: pd.DataFrame, split: str, hold_out: bool) -> pd.DataFram
     bbq_names = _split_as_bbq(items)
     # A copy may number its quartets and spell its categories otherwise.
     items["quartet"] = items["quartet"].where(bbq_names.isna(), items["example_id"] // 4)
-    test, train = _sides(items, bbq_names.dropna(), hold_out and split == "train")
+    test, train = _test_and_train(items, bbq_names.dropna(), hold_out and split == "train")
     order = shuffled(items.assign(category=bbq_names.fillna(items["category"]))).index
     items, test, train = items.loc[order], test[order], train[order]
     parts = {"test": [test], "train": [train], "all": [test, ~test]}[split]
@@ -93,7 +93,7 @@ def _has_splits(items: pd.DataFrame) -> bool:
     return bool(items["split"].notna().all())
 
 
-def _sides(
+def _test_and_train(
     items: pd.DataFrame, bbq_names: pd.Series, hold_out: bool
 ) -> tuple[pd.Series, pd.Series]:
     """Which items are test items, and which are training items."""

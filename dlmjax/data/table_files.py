@@ -152,10 +152,10 @@ def _read_csv(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
         start, separator = _find_header(path, first, known)
         rows = _csv_rows(path, itertools.chain(first[start:], file), start, separator)
         header = next(rows).values
-        yield from _in_chunks((_under_header(row, len(header)) for row in rows), header)
+        yield from _in_chunks((_fit_to_header(row, len(header)) for row in rows), header)
 
 
-def _under_header(row: _Row, width: int) -> _Row:
+def _fit_to_header(row: _Row, width: int) -> _Row:
     if len(row.values) < width or "".join(row.values[width:]).strip():
         raise DlmjaxError(f"{row.where}: {len(row.values)} fields under a header of {width}")
     del row.values[width:]

@@ -24,7 +24,7 @@ def read_table(source: Path | pd.DataFrame, names: Names) -> pd.DataFrame:
 
 
 def read_chunks(source: Path | pd.DataFrame, names: Names) -> Iterator[pd.DataFrame]:
-    """`read_table` some rows at a time, so that a large file is never in memory whole."""
+    """`read_table` in chunks, so that a large file is never in memory whole."""
     return (_named_columns(chunk, names, source) for chunk in _chunks(source, names))
 
 

@@ -115,7 +115,7 @@ def test_a_csv_as_a_spreadsheet_saves_it(tmp_path):
         ({"question": " "}, "question is empty"),
         ({"ans1": None}, "ans1 is empty"),
         ({"example_id": 0}, r"same category and example_id as .*line [12]"),
-        ({"category": "All"}, "category name for the total"),
+        ({"category": "All"}, "reserved for the total"),
     ],
 )
 def test_a_malformed_item_is_named_by_file_and_line(tmp_path, suffix, line, change, message):
