@@ -2,18 +2,24 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
+
+Settings = Mapping[str, Any]
+"""Values by the name of a `Sampler` field."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
     name: str
-    causal: bool
+    attention_pattern: Literal["bidirectional", "causal", "block_causal"]
     shift: int
     """Position i is predicted by output i − shift."""
-    qkv_bias: bool
-    end_tokens: tuple[str, ...]
+    qkv_bias: bool = False
+    end_tokens: tuple[str, ...] = ()
     """Tokens that end a response, besides those that the config names."""
+    adds_start: bool = False
+    """Whether a base model's prompt gets the start token, though its tokenizer adds none."""
+
     config_keys: Mapping[str, str]
     """Our `Config` field → the key in config.json."""
     supported: Mapping[str, tuple[Any, ...]]
@@ -21,10 +27,39 @@ class Family:
     layer_prefix: str
     module_names: Mapping[str, str]
     """Our module → the checkpoint's. A layer's modules follow `layer_prefix` and its number."""
-    sampler: Mapping[str, Any]
-    grid_rules: tuple[str, ...]
-    adds_start: bool = False
-    """Whether a base model's prompt gets the start token, though its tokenizer adds none."""
+
+    sampler: Settings
+    """The default cell."""
+    grid: Mapping[str, tuple[Any, ...]]
+    """The axes of the default sweep."""
+    task_settings: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
+    """Where the paper's cell for a utility task differs from the default."""
+    rollout: Settings | None = None
+    """How dOPSD samples. None if dOPSD is not defined for the family."""
+
+    @property
+    def is_diffusion(self) -> bool:
+        """Whether it fills in masks. The others write one token after another."""
+        return self.attention_pattern != "causal"
+
+    @property
+    def grid_rules(self) -> tuple[str, ...]:
+        return self.grid.get("remasking", ())
+
+    @property
+    def causal(self) -> bool:
+        return not self.is_diffusion
+
+    def takes(self, setting: str) -> bool:
+        """Whether a field of `Sampler` may differ from its default."""
+        return self.is_diffusion or setting in (
+            "window",
+            "temperature",
+            "top_p",
+            "top_k",
+            "stop_at_end",
+            "fp8",
+        )
 
     def tensor_name(self, parameter: str) -> str:
         """The checkpoint's name for one of ours, such as `layers.3.gate.weight`."""
@@ -37,12 +72,18 @@ class Family:
 
 
 _OFF = (None, False)
+_ROLLOUT = {
+    "tokens_per_step": 1,
+    "temperature": 1.0,
+    "top_p": 0.95,
+    "tempered_confidence": True,
+    "end_tokens_last": False,
+}
 
 LLADA = Family(
     name="llada",
-    causal=False,
+    attention_pattern="bidirectional",
     shift=0,
-    qkv_bias=False,
     end_tokens=("<|endoftext|>", "<|eot_id|>"),
     config_keys={
         "vocab_size": "embedding_size",
@@ -99,15 +140,19 @@ LLADA = Family(
         "end_tokens_last": True,
         "tempered_confidence": False,
     },
-    grid_rules=("low_confidence", "random"),
+    grid={
+        "remasking": ("low_confidence", "random"),
+        "block_length": (8, 32, 128),
+        "tokens_per_step": (1, 2, 4, 8),
+    },
+    task_settings={"gsm8k": {"block_length": 8, "end_tokens_last": False}},
+    rollout=_ROLLOUT,
 )
 
 LLAMA = Family(
     name="llama",
-    causal=True,
+    attention_pattern="causal",
     shift=1,
-    qkv_bias=False,
-    end_tokens=(),
     config_keys={
         "vocab_size": "vocab_size",
         "width": "hidden_size",
@@ -146,7 +191,7 @@ LLAMA = Family(
     },
     # Left to right is a block of one token.
     sampler={**LLADA.sampler, "block_length": 1, "end_tokens_last": False},
-    grid_rules=(),
+    grid={},
 )
 
 QWEN2 = dataclasses.replace(LLAMA, name="qwen2", qkv_bias=True)
@@ -154,7 +199,7 @@ QWEN2 = dataclasses.replace(LLAMA, name="qwen2", qkv_bias=True)
 DREAM = dataclasses.replace(
     QWEN2,
     name="dream",
-    causal=False,
+    attention_pattern="bidirectional",
     end_tokens=("<|endoftext|>", "<|im_end|>"),
     config_keys={**QWEN2.config_keys, "mask_id": "mask_token_id"},
     sampler={
@@ -167,7 +212,8 @@ DREAM = dataclasses.replace(
         "end_tokens_last": False,
         "tempered_confidence": True,
     },
-    grid_rules=("low_entropy", "origin"),
+    grid={**LLADA.grid, "remasking": ("low_entropy", "origin")},
+    rollout={**_ROLLOUT, "order_temperature": 0.5},
     adds_start=True,
 )
 
