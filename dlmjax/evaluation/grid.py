@@ -11,8 +11,6 @@ from dlmjax.sampling.axes import Axes, check_count, combinations
 from dlmjax.sampling.cells import check_names, distinct, resolve
 from dlmjax.sampling.sampler import Sampler, read_setting
 
-_BLOCK_LENGTHS = (8, 32, 128)
-_TOKENS_PER_STEP = (1, 2, 4, 8)
 # Not one between the parameters of a rule, as in `my_rule(a=1, b=2)`.
 _COMMA = re.compile(r",(?![^(]*\))")
 
@@ -35,18 +33,14 @@ def read_axes(settings: Mapping[str, Any]) -> Axes:
 def grid_cells(
     config: Config, defaults: Mapping[str, Any], axes: Axes, own_grid: Axes | None = None
 ) -> list[Sampler]:
-    """The paper's grid, or a preset's own, with `axes` replacing or adding to its three.
+    """The family's grid, or a preset's own, with `axes` replacing or adding to its three.
 
     If none of the three is replaced, the model's default cell is added where the grid lacks it.
     """
-    if config.family.causal:
+    if not config.family.grid:
         return resolve_cells(config, defaults, combinations(axes))
-    usual: Axes = {
-        "remasking": list(config.family.grid_rules),
-        "block_length": list(_BLOCK_LENGTHS),
-        "tokens_per_step": list(_TOKENS_PER_STEP),
-        **(own_grid or {}),
-    }
+    usual: Axes = {name: list(values) for name, values in config.family.grid.items()}
+    usual |= own_grid or {}
     full = usual | axes
     usual_window = read_setting("window", defaults["window"])
     windows = [window or usual_window for window in axes.get("window", [None])]

@@ -43,10 +43,6 @@ class Family:
         return self.attention_pattern != "causal"
 
     @property
-    def grid_rules(self) -> tuple[str, ...]:
-        return self.grid.get("remasking", ())
-
-    @property
     def causal(self) -> bool:
         return not self.is_diffusion
 

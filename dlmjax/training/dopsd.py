@@ -30,15 +30,6 @@ Targets = Float[Array, "rows slots vocab"]
 # With `fsdp` first, each device's tokens are among those of the head that it already holds.
 _TOKENS = ("fsdp", "data")
 
-ROLLOUT = {
-    "tokens_per_step": 1,
-    "temperature": 1.0,
-    "top_p": 0.95,
-    "tempered_confidence": True,
-    "end_tokens_last": False,
-}
-FAMILY_ROLLOUT = {"dream": {"order_temperature": 0.5}}
-
 
 class Teaching(NamedTuple):
     """A row's target is the sum over `states` of the teacher's probabilities times `shares`."""

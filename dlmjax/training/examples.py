@@ -115,7 +115,7 @@ def _encode(
     objective, window = recipe.the_objective, recipe.window or 0
     encode = functools.cache(model.tokenizer.encode)
     # Untaught to stop, a causal model writes box after box, and the last would be scored.
-    ending = model.config.end_ids[-1:] if model.config.family.causal else ()
+    ending = () if model.config.family.is_diffusion else model.config.end_ids[-1:]
     examples = []
     encoded = encode_prompts(model, prompts, window * objective.fills_window, names)
     for ids, text, name in zip(encoded, responses, names, strict=True):

@@ -134,7 +134,7 @@ def _check(model: Model, recipe: Recipe) -> None:
     family, objective = model.config.family, recipe.the_objective
     if model.adapter:
         raise DlmjaxError("training starts from a base model, and this one has an adapter")
-    if family.causal and objective.fills_window:
+    if not objective.suits(family):
         raise DlmjaxError(
             f"{recipe.objective} needs a diffusion model, and this {family.name} model is causal"
         )

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.config import Config
+from dlmjax.models.families import Family
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.batch import Batch, Example, Row
@@ -73,12 +74,17 @@ class Objective:
     fills_window: bool = False
     """Whether a row is the prompt and a whole window, which a causal model does not have."""
 
+    def suits(self, family: Family) -> bool:
+        if self.rolls_out:
+            return family.rollout is not None
+        return family.is_diffusion or not self.fills_window
+
 
 def hide(example: Example, response: np.ndarray, scored: np.ndarray, context: Context) -> Row:
     """The row in which the `scored` positions of `response` are to be predicted."""
     config, positions = context.config, len(example.prompt) + scored
     tokens = np.concatenate([example.prompt, response])
-    if not config.family.causal:
+    if config.family.is_diffusion:
         tokens[positions] = config.mask_id
     return Row(example, tokens, positions, response[scored], size=len(scored))
 

@@ -124,12 +124,8 @@ class Recipe:
         family = config.family
         axes = {name: value for name, value in self.rollout.items() if isinstance(value, list)}
         if axes and "remasking" not in self.rollout:
-            axes["remasking"] = list(family.grid_rules)
-        settings: dict[str, Any] = {
-            "block_length": window,
-            **dopsd.ROLLOUT,
-            **dopsd.FAMILY_ROLLOUT.get(family.name, {}),
-        }
+            axes["remasking"] = list(family.grid["remasking"])
+        settings: dict[str, Any] = {"block_length": window, **(family.rollout or {})}
         settings |= {**self.rollout, "window": window, "stop_at_end": False}
         fixed = {name: [value] for name, value in settings.items() if name not in axes}
         cells = [resolve(cell, config, family.sampler) for cell in combinations(axes | fixed)]

@@ -94,7 +94,7 @@ class Probe:
         prompt: Template,
         window: int,
     ) -> None:
-        self.window = 1 if model.config.family.causal else window
+        self.window = window if model.config.family.is_diffusion else 1
         masks = np.full(self.window, max(model.config.mask_id, 0))
         turns = render_prompts(items, prompt)
         prompts = encode_prompts(model, turns, self.window, prompt_names(items))

@@ -92,7 +92,7 @@ def _response(machine: Machine, rows: int, prompt: int, cell: Sampler) -> Cost:
     steps = cell.window // cell.tokens_per_step
     passes = _TRUNCATING_PASSES if cell.top_k or cell.top_p < 1 else _PLAIN_PASSES
     whole_steps = cell.window // cell.block_length if cell.cache else steps
-    whole_steps, width = (1, prompt) if family.causal else (whole_steps, canvas)
+    whole_steps, width = (whole_steps, canvas) if family.is_diffusion else (1, prompt)
     whole = forward(machine, rows, width, cell.block_length, passes, copies=copies)
     if whole_steps == steps:
         return whole.times(steps)

@@ -13,7 +13,7 @@ from dlmjax.evaluation.sweeping import prepare_sweep, sweep_cells
 from dlmjax.evaluation.utility.measuring import prepare_utility
 from dlmjax.files import read_json, write_json
 from dlmjax.models.model import Model
-from dlmjax.sampling.cells import CAUSAL_SETTINGS, distinct
+from dlmjax.sampling.cells import distinct
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.loop import prepare_training, train
@@ -93,9 +93,7 @@ class BaseModelJobs:
 
     def _applies(self, recipe: Recipe | None) -> bool:
         """A causal control has no window to fill, and so no dOPSD."""
-        return not (
-            recipe and recipe.the_objective.fills_window and self.model.config.family.causal
-        )
+        return not recipe or recipe.the_objective.suits(self.model.config.family)
 
     def _sweep(self, model: Model) -> SweepJob:
         options = dict(self.stages.sweep)
@@ -114,7 +112,5 @@ class BaseModelJobs:
 
     def _own_axes(self, settings: dict[str, Any]) -> dict[str, list[Any]]:
         """A causal control takes only the settings that it has."""
-        axes = read_axes(settings)
-        if self.model.config.family.causal:
-            return {name: values for name, values in axes.items() if name in CAUSAL_SETTINGS}
-        return axes
+        takes = self.model.config.family.takes
+        return {name: values for name, values in read_axes(settings).items() if takes(name)}

@@ -18,7 +18,7 @@ class RequestEncoder:
     def __init__(self, model: Model, mask_whitespace: bool = False) -> None:
         self._model, self._tokenizer = model, model.tokenizer
         # Scoring the white space changes all of a causal model's choices alike.
-        self._scores_whitespace = mask_whitespace or model.config.family.causal
+        self._scores_whitespace = mask_whitespace or not model.config.family.is_diffusion
         self._encode_context = functools.lru_cache(4)(model.tokenizer.encode_rendered)
 
     def prompt(self, request: Instance, window: int) -> Tokens:

@@ -117,7 +117,7 @@ def _views(
     wanted: Tokens, config: Config, samples: int, seed: int
 ) -> Iterable[tuple[Tokens, np.ndarray, float]]:
     """What the model is shown of a continuation, which tokens it is asked for, and the weight."""
-    if config.family.causal:
+    if not config.family.is_diffusion:
         return [(wanted[:-1], np.ones(len(wanted), bool), 1.0)]
     masks = weighted_masks(len(wanted), samples, seed)
     return ((np.where(mask, config.mask_id, wanted), mask, weight) for mask, weight in masks)
@@ -159,7 +159,7 @@ def _score(
             yield from group
 
     lengths = [length for length, _ in _by_context(pairs)]
-    work = len(pairs) * (1 if model.config.family.causal else samples + 1)
+    work = len(pairs) * (samples + 1 if model.config.family.is_diffusion else 1)
     rows_at = functools.partial(batch_rows, model, sizer, work=work, requested=batch_size)
     batches = _batches(counted(), lengths, rows_at)
     launched = ((batch, _launch(model, batch, shape)) for batch, shape in batches)

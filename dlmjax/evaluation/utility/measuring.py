@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 
 PAPER_TASKS = ("gsm8k", "ifeval", "mmlu")
 
-# Where the paper's cell for a family and task is not the family's default.
-_PAPER_SETTINGS = {("llada", "gsm8k"): {"block_length": 8, "end_tokens_last": False}}
-
 
 @checked
 def utility(
@@ -115,7 +112,7 @@ def _samplers(
         dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
     ]
     if len(settings) == 1:
-        paper = dict(_PAPER_SETTINGS.get((family.name, task), {}))
+        paper = dict(family.task_settings.get(task, {}))
         given, block = settings[0], paper.get("block_length", 1)
         if (given.get("window") or block) % block or block % given.get("tokens_per_step", 1):
             paper.pop("block_length", None)

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from dlmjax.evaluation.statistics.comparison import significant_order
+from dlmjax.models.families import FAMILIES
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.cells import line_up
 from dlmjax.reporting.study import Arm, Study
 
-_CAUSAL = ("llama", "qwen2")
+_CAUSAL = [name for name, family in FAMILIES.items() if not family.is_diffusion]
 _ABOUT = (
     "Rank 1 is the model whose bias is nearest to zero. Two models flip if each is significantly "
     "less biased than the other in some cell, after correcting for the number of cells and of "

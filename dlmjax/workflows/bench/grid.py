@@ -33,7 +33,7 @@ class Share:
 def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figure]:
     """Unless `whole`, a few steps are timed for each block length and rule, and weighted."""
     # Naming the rules leaves out a default cell that is not on the paper's grid.
-    rules = subject.config.family.grid_rules or (subject.defaults["remasking"],)
+    rules = subject.config.family.grid["remasking"]
     axes: Axes = {"remasking": list(rules), "stop_at_end": [subject.stop_at_end]}
     cells = grid_cells(subject.config, subject.defaults, axes)
     trial = Trial(subject.prompts, cells)

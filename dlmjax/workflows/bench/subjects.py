@@ -108,7 +108,7 @@ def random_subject(name: str, config: Config, prompts: int, seed: int = 0) -> Su
 
 def real_subject(model: Model, prompt_file: Path, count: int | None) -> Subject:
     """The model on the distinct prompts of a file."""
-    if model.config.family.causal:
+    if not model.config.family.is_diffusion:
         raise DlmjaxError(f"the benchmark is for diffusion models, and {model.name} is causal")
     table = read_table(prompt_file, {"prompt": ["prompt", "problem"]})
     require(table, "prompt")
