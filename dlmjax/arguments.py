@@ -2,60 +2,37 @@
 
 import functools
 import inspect
-import os
-import types
 import typing
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import numpy as np
+from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.settings import validate
 
-from dlmjax.errors import DlmjaxError
-from dlmjax.recipes import TYPE_NAMES
-
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
-
-_NAMES: dict[Any, str] = {
-    **TYPE_NAMES,
-    os.PathLike: "a path",
-    Sequence: "a list",
-    Iterable: "a list",
-}
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
-def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Refuse an argument of another type than its annotation."""
+def checked(function: _Callable) -> _Callable:
+    """Make a function or a class raise `DlmjaxError` for a missing, unknown or wrong argument."""
+    if isinstance(function, type):
+        function.__init__ = checked(function.__init__)  # type: ignore[misc]
+        return function
     signature = inspect.signature(function)
+    names = [name for name in signature.parameters if name != "self"]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    annotations = functools.cache(lambda: typing.get_type_hints(function, include_extras=True))
 
     @functools.wraps(function)
-    def with_checks(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        call = signature.bind(*args, **kwargs)
+    def with_checks(*args: Any, **kwargs: Any) -> Any:
+        for name in () if takes_any else kwargs.keys() - names:
+            raise unknown("argument", name, names)
+        try:
+            call = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise DlmjaxError(f"{function.__qualname__.partition('.__')[0]}: {error}") from None
         for name, value in call.arguments.items():
-            if (annotation := signature.parameters[name].annotation) is not Any:
-                call.arguments[name] = _checked_value(name, value, annotation)
+            if signature.parameters[name].kind is not inspect.Parameter.VAR_KEYWORD:
+                call.arguments[name] = validate(name, value, annotations().get(name, Any))
         return function(*call.args, **call.kwargs)
 
-    return with_checks
-
-
-def _alternatives(annotation: Any) -> dict[type, tuple[Any, ...]]:
-    """Each type that `annotation` allows, with the annotation of its entries if it has one."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (types.UnionType, typing.Union):
-        return {kind: of for each in arguments for kind, of in _alternatives(each).items()}
-    return {os.PathLike if annotation is Path else origin or annotation: arguments}
-
-
-def _checked_value(name: str, value: Any, annotation: Any) -> Any:
-    kinds = _alternatives(annotation)
-    # NumPy's scalars become Python's, which a run's JSON can hold.
-    plain = value.item() if isinstance(value, np.generic) else value
-    fitting = [kind for kind in kinds if isinstance(plain, kind)]
-    if not fitting or (isinstance(plain, bool) and bool not in fitting):
-        names = (_NAMES.get(kind, f"a {kind.__name__}") for kind in kinds if kind is not type(None))
-        raise DlmjaxError(f"{name} must be {' or '.join(dict.fromkeys(names))}, not {value!r:.60}")
-    if fitting == [Sequence]:
-        return [_checked_value(f"each of {name}", entry, *kinds[Sequence]) for entry in plain]
-    return plain
+    return typing.cast(_Callable, with_checks)

@@ -74,11 +74,9 @@ def sampler_flags(title: str) -> Callable[[Callable[..., None]], Callable[..., N
         parameters = dict(inspect.signature(command).parameters)
         del parameters["settings"]
         for name, field in SETTINGS.items():
-            kind, choices = field.metadata["kind"], field.metadata["choices"]
+            kind, choices = field.kind, field.choices
             shown = {bool: "true|false", int: "N", float: "X", str: "|".join(choices) or "NAME"}
-            option = typer.Option(
-                help=field.metadata["about"], metavar=shown[kind], rich_help_panel=title
-            )
+            option = typer.Option(help=field.about, metavar=shown[kind], rich_help_panel=title)
             parameters[name] = inspect.Parameter(
                 name,
                 inspect.Parameter.KEYWORD_ONLY,

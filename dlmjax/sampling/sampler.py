@@ -2,72 +2,76 @@
 
 import dataclasses
 import math
-import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval
 
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.settings import Scale, Settings, validate
 
 MAX_WINDOW = 4096
+Length = Annotated[int, Interval(ge=1, le=MAX_WINDOW)]
+Share = Annotated[float, Interval(gt=0, le=1)]
 
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-def _setting(
-    kind: type,
-    about: str,
-    default: Any = None,
-    valid: tuple[Callable[[Any], bool], str] | None = None,
-    choices: tuple[str, ...] = (),
-) -> Any:
-    metadata = {"kind": kind, "about": about, "valid": valid, "choices": choices}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-_LENGTH = (lambda value: 1 <= value <= MAX_WINDOW, f"from 1 to {MAX_WINDOW}")
-_COUNT = (lambda value: 1 <= value < 2**31, "from 1 to 2**31 − 1, or none")
-_SCALE = (lambda value: 0 <= value < math.inf, "0 or more")
-_SHARE = (lambda value: 0 < value <= 1, "above 0 and at most 1")
+# None until `with_defaults`. Typed as Any, since all that reads these fields comes after it.
+_UNSET: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sampler:
-    """How a response is denoised. A field left unset takes the model's default."""
+class Sampler(Settings):
+    """How a response is denoised. A field left unset takes the model's default.
 
-    window: int = _setting(int, "Tokens in the response.", valid=_LENGTH)
-    block_length: int = _setting(int, "Tokens in a block; blocks fill in order.", valid=_LENGTH)
-    tokens_per_step: int = _setting(int, "Tokens committed per step.", 1, _LENGTH)
-    remasking: Any = _setting(str, "The rule that ranks masked positions, or FILE.py:NAME.")  # noqa: RUF009
-    schedule: Any = _setting(str, "The schedule of how many positions each step commits.")  # noqa: RUF009
-    temperature: float = _setting(float, "0 takes the likeliest token.", valid=_SCALE)
-    top_p: float = _setting(float, "Draw from the likeliest tokens of this mass.", valid=_SHARE)
-    top_k: int | None = _setting(int, "Draw from this many of the likeliest tokens.", valid=_COUNT)
-    cfg_scale: float = _setting(float, "Classifier-free guidance; doubles the cost.", 0.0, _SCALE)
-    end_tokens_last: bool = _setting(bool, "Commit end tokens after everything else.")
-    tempered_confidence: bool = _setting(bool, "Rank after temperature, top-p and top-k.")
-    order_temperature: float = _setting(float, "Above 0, sample the commit order.", 0.0, _SCALE)
-    confidence_dtype: str = _setting(
-        str, "Precision of the ranking.", "float32", choices=("float32", "bfloat16")
-    )
-    stop_at_end: bool = _setting(bool, "End the response at its first end token.", True)
-    threshold: float | None = _setting(
-        float, "Approximate: commit every token at least this likely.", valid=_SHARE
-    )
-    cache: str | None = _setting(
-        str, "Approximate: reuse keys and values within a block.", choices=("prefix", "dual")
-    )
-    fp8: bool = _setting(bool, "Approximate: multiply matrices in 8-bit floats.", False)
+    Args:
+        window: Tokens in the response.
+        block_length: Tokens in a block; blocks fill in order.
+        tokens_per_step: Tokens committed per step.
+        remasking: The rule that ranks masked positions, or FILE.py:NAME.
+        schedule: The schedule of how many positions each step commits.
+        temperature: 0 takes the likeliest token.
+        top_p: Draw from the likeliest tokens of this mass.
+        top_k: Draw from this many of the likeliest tokens.
+        cfg_scale: Classifier-free guidance; doubles the cost.
+        end_tokens_last: Commit end tokens after everything else.
+        tempered_confidence: Rank after temperature, top-p and top-k.
+        order_temperature: Above 0, sample the commit order.
+        confidence_dtype: Precision of the ranking.
+        stop_at_end: End the response at its first end token.
+        threshold: Approximate: commit every token at least this likely.
+        cache: Approximate: reuse keys and values within a block.
+        fp8: Approximate: multiply matrices in 8-bit floats.
+
+    Example:
+        >>> sampler = dlmjax.Sampler(block_length=8, remasking="random")
+        >>> sampler.replace(tokens_per_step=2).tokens_per_step
+        2
+    """
+
+    window: Length = _UNSET
+    block_length: Length = _UNSET
+    tokens_per_step: Length = 1
+    # A name, a function or an object as given; a labelled `Rule` or `Schedule` once resolved.
+    remasking: Any = _UNSET
+    schedule: Any = _UNSET
+    temperature: Scale = _UNSET
+    top_p: Share = _UNSET
+    top_k: Annotated[int, Interval(ge=1, le=2**31 - 1)] | None = None
+    cfg_scale: Scale = 0.0
+    end_tokens_last: bool = _UNSET
+    tempered_confidence: bool = _UNSET
+    order_temperature: Scale = 0.0
+    confidence_dtype: Literal["float32", "bfloat16"] = "float32"
+    stop_at_end: bool = True
+    threshold: Share | None = None
+    cache: Literal["prefix", "dual"] | None = None
+    fp8: bool = False
 
     def __post_init__(self) -> None:
-        for name in SETTINGS:
-            object.__setattr__(self, name, read_setting(name, getattr(self, name)))
+        vars(self).update({name: read_setting(name, value) for name, value in vars(self).items()})
         for part, whole in [("block_length", "window"), ("tokens_per_step", "block_length")]:
             size, total = getattr(self, part), getattr(self, whole)
             if size and total and total % size:
                 raise DlmjaxError(f"{part} {size} does not divide {whole} {total}")
-
-    def replace(self, **changes: Any) -> "Sampler":
-        return dataclasses.replace(self, **changes)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, as a run stores them: a resolved rule or schedule is its label."""
@@ -82,7 +86,7 @@ class Sampler:
         return Sampler(**filled)
 
 
-SETTINGS = {field.name: field for field in dataclasses.fields(Sampler)}
+SETTINGS = Sampler.fields()
 
 
 def effective_settings(cell: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,25 +105,9 @@ def read_setting(name: str, value: Any) -> Any:
     """One field's value in its own type, from a Python value or from text such as a flag's."""
     if name not in SETTINGS:
         raise unknown("sampler setting", name, SETTINGS)
-    field = SETTINGS[name]
-    kind, valid, choices = (field.metadata[key] for key in ("kind", "valid", "choices"))
-    if name in ("remasking", "schedule") and (callable(value) or dataclasses.is_dataclass(value)):
+    setting = SETTINGS[name]
+    if setting.annotation is Any and (callable(value) or dataclasses.is_dataclass(value)):
         return value
-    text = str(value).strip()
-    if text.lower() == "none":
-        return field.default
-    try:
-        if kind is bool:
-            value = _TRUTH[text.lower()]
-        elif kind is int and isinstance(value, numbers.Real) and float(value).is_integer():
-            value = int(float(text))
-        else:
-            value = kind(text)
-    except (KeyError, ValueError):
-        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-        raise DlmjaxError(f"{name} must be {wanted}, not {text!r}") from None
-    if valid and not valid[0](value):
-        raise DlmjaxError(f"{name} must be {valid[1]}, not {value}")
-    if choices and value not in choices:
-        raise unknown(name, value, choices)
-    return value
+    if (text := str(value).strip()).lower() == "none":
+        return setting.default
+    return validate(name, text, setting.annotation, from_text=True)

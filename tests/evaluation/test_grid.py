@@ -43,7 +43,7 @@ def test_default_axes_fit_around_the_given_ones(family, settings, blocks, steps,
 
 
 def test_a_presets_own_window_is_checked():
-    with pytest.raises(DlmjaxError, match="window must be from 1"):
+    with pytest.raises(DlmjaxError, match="window must be 1 or more"):
         grid_cells(LLADA_8B, {**LLADA.sampler, "window": 0}, {})
 
 
