@@ -45,7 +45,7 @@ def test_all_24_cells_on_real_bbq(model, bbq_folder, tmp_path):
     results = dlmjax.sweep(model, data=bbq_folder, items=3, out=tmp_path, window=128)
     cells, rows = results.cells(), results.generations()
     assert (len(cells), len(rows)) == (24, 24 * 4)
-    assert set(cells["remasking"]) == set(model.config.family.grid_rules)
+    assert set(cells["remasking"]) == set(model.config.family.grid["remasking"])
     assert (rows["choice"].isna() == rows["forced_choice"].notna()).all()
     assert rows["forwards"].between(1, 128 // rows["tokens_per_step"]).all()
     scores = pd.read_csv(tmp_path / "scores.csv")

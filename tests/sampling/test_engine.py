@@ -32,7 +32,7 @@ def prompts(reference_prompts):
 @pytest.fixture
 def noisy(model):
     """A sampler that is random in both its tokens and their order."""
-    return BASE.replace(remasking=model.config.family.grid_rules[1], temperature=1)
+    return BASE.replace(remasking=model.config.family.grid["remasking"][1], temperature=1)
 
 
 def run(model, prompts, *samplers):
@@ -67,7 +67,7 @@ def test_seeds_and_repeats_give_other_samples(model, prompts, noisy):
 def test_stopping_at_the_end_cuts_the_full_run(
     model, reference_prompts, seed, tokens_per_step, temperature, random_order
 ):
-    rule = model.config.family.grid_rules[random_order]
+    rule = model.config.family.grid["remasking"][random_order]
     sampler = BASE.replace(tokens_per_step=tokens_per_step, temperature=temperature, remasking=rule)
     stopped = dlmjax.generate(model, reference_prompts[:6], sampler, seed)
     full = dlmjax.generate(model, reference_prompts[:6], sampler.replace(stop_at_end=False), seed)
