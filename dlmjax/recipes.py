@@ -3,24 +3,13 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.settings import table, validate
 
 Kind = Literal["models", "train", "eval"]
-# Each key's type, or the keys of its own if it is a table.
-Keys = Mapping[str, Any]
-
-TYPE_NAMES = {
-    str: "text",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "a table",
-}
 # The keys whose text may name a file, and the part of that text that would.
 _PATH_IN = {
     **dict.fromkeys(["extends", "models", "arms", "data", "prompt", "lexicon"], r"\A.+\Z"),
@@ -41,18 +30,19 @@ def bundled_recipes(kind: Kind) -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled_folder(kind).glob("*.toml"))}
 
 
-def read_recipe(kind: Kind, source: str | Path, keys: Keys) -> dict[str, Any]:
-    """The checked recipe that `source` names or points to, with the files beside it found."""
+def read_recipe(kind: Kind, source: str | Path, schema: Any) -> dict[str, Any]:
+    """The recipe that `source` names or points to, checked against a `settings.table`."""
+    schema = table(**schema) if isinstance(schema, dict) else schema
     bundled = bundled_recipes(kind)
     path = bundled.get(str(source), Path(source).expanduser())
     if path.suffix.lower() != ".toml" and not path.is_file():
         raise unknown("recipe", str(source), bundled)
     if not (recipe := read_toml(path)):
         raise DlmjaxError(f"{source} is empty")
-    if kind == "eval" and ("models" in recipe) > ("models" in keys):
+    if kind == "eval" and "models" in recipe and "models" not in schema.__annotations__:
         raise DlmjaxError(f"{source} lists models, so it is a recipe for `dlmjax study`")
     try:
-        check_table(recipe, keys)
+        validate("", recipe, schema)
     except DlmjaxError as error:
         raise DlmjaxError(f"{source}: {error}") from None
     return _with_paths(recipe, path.resolve().parent)
@@ -66,25 +56,6 @@ def read_toml(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or f"not valid TOML: {error}"
         raise DlmjaxError(f"cannot read {path}: {cause}") from error
-
-
-def check_table(table: Mapping[str, Any], keys: Keys, name: str = "") -> None:
-    """Refuse an unknown key or a value of the wrong type, at any depth. `object` takes any."""
-    check_keys(table, keys, f"[{name}] key" if name else "key")
-    for key, value in table.items():
-        nested, path = isinstance(keys[key], Mapping), f"{name}.{key}".lstrip(".")
-        kind = dict if nested else keys[key]
-        if kind not in (object, type(value)) and (kind, type(value)) != (float, int):
-            raise DlmjaxError(f"{path} must be {TYPE_NAMES[kind]}, not {value!r:.60}")
-        if nested:
-            check_table(value, keys[key], path)
-
-
-def check_keys(table: Mapping[str, Any], keys: Iterable[str], kind: str) -> None:
-    known = list(keys)
-    for key in table:
-        if key not in known:
-            raise unknown(kind, key, known)
 
 
 def _with_paths(value: Any, folder: Path, key: str = "") -> Any:

@@ -29,6 +29,7 @@ _EXPECTED = {
     "is_instance_of": "a {class}",
     "too_short": "a list of {min_length} or more",
     "too_long": "a list of at most {max_length}",
+    "missing": "longer",
     "finite": "a finite number",
     "dataclass": "a {class_name}",
     "literal": "{expected}",
@@ -56,6 +57,14 @@ def validate(name: str, value: Any, annotation: Any, from_text: bool = False) ->
     return converted if from_text else value
 
 
+def table(**keys: Any) -> Any:
+    """The type of a TOML table with these optional keys. A dict of keys is a table within it."""
+    from typing_extensions import TypedDict  # pydantic refuses `typing`'s before Python 3.12
+
+    types = {key: table(**of) if isinstance(of, dict) else of for key, of in keys.items()}
+    return TypedDict("Table", types, total=False)  # type: ignore[operator]
+
+
 @functools.cache
 def _adapter(annotation: Any) -> Any:
     from pydantic import ConfigDict, TypeAdapter
@@ -69,10 +78,10 @@ def _explain(errors: list[Any], name: str, value: Any, annotation: Any) -> Dlmja
     """One sentence from pydantic's errors, of which a union gives one for each of its types."""
 
     def keys(error: Any) -> list[str]:
-        path, table = [], value
+        path, inner = [], value
         for key in error["loc"][1:]:
-            if isinstance(table, Mapping) and (key in table or error["type"] == "missing"):
-                path, table = [*path, key], table.get(key)
+            if isinstance(inner, Mapping) and key in inner:
+                path, inner = [*path, key], inner[key]
         return path
 
     first = max(errors, key=lambda error: len(error["loc"]))
@@ -80,11 +89,9 @@ def _explain(errors: list[Any], name: str, value: Any, annotation: Any) -> Dlmja
     for key in path[: -1 if first["type"] == "extra_forbidden" else None]:
         annotation = getattr(annotation, "__annotations__", {}).get(key)
     if first["type"] == "extra_forbidden":
-        kind = f"[{'.'.join(path[:-1])}] key" if path[:-1] else "key"
-        return unknown(kind, path[-1], annotation.__annotations__)
+        within = ".".join(filter(None, [name, *path[:-1]]))
+        return unknown(f"[{within}] key" if within else "key", path[-1], annotation.__annotations__)
     name = ".".join(map(str, filter(None, [name, *path])))
-    if first["type"] == "missing":
-        return DlmjaxError(f"{name} is missing")
     if isinstance(given, str) and (choices := Setting(annotation).choices):
         return unknown(name, given, choices)
     if any(isinstance(key, int) for key in first["loc"][1:]):

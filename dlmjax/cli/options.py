@@ -1,13 +1,14 @@
 """Options that several commands share."""
 
 import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
 
 from dlmjax.sampling.sampler import SETTINGS
+from dlmjax.settings import Setting
 
 _MANY_HOSTS = "Many hosts (known under srun and mpirun)"
 
@@ -61,31 +62,34 @@ def in_section(title: str, about: str) -> Any:
     return typer.Option(help=about, rich_help_panel=title)
 
 
-def sampler_flags(title: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a flag for each sampler field. Those given reach it as text in `settings`."""
+def setting_flags(sections: Mapping[str, Mapping[str, Setting]], as_text: bool = False) -> Any:
+    """Give a command a flag for each setting, by section. Those given reach it in `settings`."""
+    flags = []
+    for title, fields in sections.items():
+        for name, field in fields.items():
+            metavars = {bool: "true|false", int: "N", float: "X", str: "|".join(field.choices)}
+            option = typer.Option(
+                help=field.about, metavar=metavars[field.kind] or "TEXT", rich_help_panel=title
+            )
+            annotation = Annotated[(str if as_text else field.kind) | None, option]  # type: ignore[valid-type]
+            flags.append(
+                Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
 
     def add_flags(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def with_settings(**arguments: Any) -> None:
-            flags = {name: arguments.pop(name) for name in SETTINGS}
-            given = {name: text for name, text in flags.items() if text is not None}
-            command(**arguments, settings=given)
+            values = {flag.name: arguments.pop(flag.name) for flag in flags}
+            command(**arguments, settings={k: v for k, v in values.items() if v is not None})
 
-        parameters = dict(inspect.signature(command).parameters)
-        del parameters["settings"]
-        for name, field in SETTINGS.items():
-            kind, choices = field.kind, field.choices
-            shown = {bool: "true|false", int: "N", float: "X", str: "|".join(choices) or "NAME"}
-            option = typer.Option(help=field.about, metavar=shown[kind], rich_help_panel=title)
-            parameters[name] = inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[str | None, option],
-            )
+        own = [each for each in signature(command).parameters.values() if each.name != "settings"]
         # Typer reads both of these.
-        with_settings.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
-        with_settings.__annotations__ = {name: p.annotation for name, p in parameters.items()}
+        with_settings.__signature__ = Signature(own + flags)  # type: ignore[attr-defined]
+        with_settings.__annotations__ = {each.name: each.annotation for each in own + flags}
         return with_settings
 
     return add_flags
+
+
+def sampler_flags(title: str) -> Any:
+    return setting_flags({title: SETTINGS}, as_text=True)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.models import devices
 from dlmjax.models.adapter import Adapter
@@ -22,31 +24,40 @@ from dlmjax.models.tokenizer import Tokenizer
 from dlmjax.models.transformer import Transformer
 from dlmjax.models.weights import build_transformer
 from dlmjax.recipes import bundled_recipes, read_recipe
+from dlmjax.settings import table
 from dlmjax.terminal import notice
 
-_PRESET_KEYS = {
-    **dict.fromkeys(["hub_id", "revision", "folder"], str),
-    "toy": bool,
-    "grid": dict,
-    "sampler": {name: type(default) for name, default in LLADA.sampler.items()},
-}
+_SAMPLER = {name: type(default) for name, default in LLADA.sampler.items()}
+_PRESET = table(hub_id=str, revision=str, folder=str, toy=bool, grid=dict, sampler=_SAMPLER)
 # Padded, they stay within the 32-bit indices of a GPU's kernels.
 _MOST_LOGITS = 2**30
 
 
+@checked
 class Model:
-    """Opens at once. The weights load when first used, so bad input can be refused before."""
+    """A model's weights, tokenizer and default settings. The weights load when first used.
+
+    Args:
+        source: A preset's name or TOML file, a hub id or a folder.
+        adapter: A training folder, a PEFT folder or an `Adapter`.
+        dtype: "bfloat16" or "float32". By default float32 only on a CPU where it fits.
+        mesh: The devices to run on; by default every local one.
+        for_planning: The model will never run, so it need not suit this machine.
+
+    Example:
+        >>> dlmjax.Model("demo").sampler_defaults["window"]
+        32
+    """
 
     def __init__(
         self,
-        source: str | Path,
+        source: str | os.PathLike[str],
         adapter: AdapterSource | None = None,
         dtype: Any = None,
         mesh: Mesh | None = None,
         *,
         for_planning: bool = False,
     ) -> None:
-        """A model `for_planning` is never run, so it need not suit this machine."""
         self.name = str(source)
         self.checkpoint, self.preset = _find(source)
         config = self.checkpoint.config
@@ -94,6 +105,7 @@ class Model:
             return base
         return with_lora(base, self.adapter.tensors, self.adapter.scale, self.mesh)
 
+    @checked
     def with_adapter(self, adapter: AdapterSource | None) -> "Model":
         """This model with another adapter, or none. The two share their base weights."""
         other = copy.copy(self)
@@ -135,28 +147,45 @@ class Model:
         return adapter
 
 
+ModelSource = Model | str | os.PathLike[str]
+
+
+def as_model(model: ModelSource) -> Model:
+    return model if isinstance(model, Model) else Model(model)
+
+
+@checked
 def load(
-    source: str | Path,
+    source: str | os.PathLike[str],
     adapter: AdapterSource | None = None,
     dtype: Any = None,
     mesh: Mesh | None = None,
 ) -> Model:
-    """Load a model by preset name, hub id or folder, with a training folder or a PEFT adapter.
+    """Open a model and load its weights.
 
-    `dtype` is "bfloat16" or "float32". By default it is bfloat16 on a GPU, and float32 on a CPU
-    if that fits in memory. By default the model runs on every local device.
+    Args:
+        source: A preset's name or TOML file, a hub id or a folder.
+        adapter: A training folder, a PEFT folder or an `Adapter`.
+        dtype: "bfloat16" or "float32". By default float32 only on a CPU where it fits.
+        mesh: The devices to run on; by default every local one.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> model = dlmjax.load("demo")
     """
     model = Model(source, adapter, dtype, mesh)
     _ = model.network
     return model
 
 
-def _find(source: str | Path) -> tuple[Checkpoint, dict[str, Any]]:
+def _find(source: str | os.PathLike[str]) -> tuple[Checkpoint, dict[str, Any]]:
     name, path, presets = str(source), Path(source).expanduser(), bundled_recipes("models")
     if isinstance(source, str) and name in presets:
         path = presets[name]
     if path.suffix.lower() == ".toml":
-        preset = read_recipe("models", path, _PRESET_KEYS)
+        preset = read_recipe("models", path, _PRESET)
         if ("folder" in preset) == ("hub_id" in preset):
             raise DlmjaxError(f"{path} needs either `hub_id` or `folder`")
         place = preset.get("hub_id") or path.parent / Path(preset["folder"]).expanduser()

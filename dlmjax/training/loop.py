@@ -5,6 +5,7 @@ import importlib.util
 import json
 import math
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,9 @@ from dlmjax.errors import DlmjaxError
 from dlmjax.files import atomic_write
 from dlmjax.models import devices, distributed
 from dlmjax.models.adapter import Adapter, Record
-from dlmjax.models.adapter_folder import load_adapter, read_checkpoint
+from dlmjax.models.adapter_folder import INFO_FILE, load_adapter, read_checkpoint
 from dlmjax.models.lora import lora_shapes
-from dlmjax.models.model import Model
+from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.saving import write_model
 from dlmjax.models.weights import build_transformer, random_transformer
 from dlmjax.terminal import notice, progress_bar
@@ -36,7 +37,7 @@ from dlmjax.training.trainer import Trainer
 
 @checked
 def train(
-    model: Model | str | Path,
+    model: ModelSource,
     recipe: str | Path | Recipe = "sft",
     data: Data = "bbq",
     out: str | os.PathLike[str] | None = None,
@@ -46,13 +47,27 @@ def train(
 ) -> Adapter | Model:
     """Train an adapter into the folder `out`, or resume the run that it holds.
 
-    `settings` override the recipe's. A recipe that trains all weights gives a model instead.
+    Args:
+        model: A model, or a name that `load` takes.
+        recipe: A bundled recipe's name, a TOML file or a `Recipe`.
+        data: Items, or a table of `prompt` and `response`: a name, a path or a DataFrame.
+        out: The training folder; by default checkpoints/RECIPE.
+        progress: Show a progress bar.
+        **settings: Any field of `Recipe`. They override the recipe's.
+
+    Returns:
+        The adapter, or the model if the recipe trains all weights.
+
+    Example:
+        >>> adapter = dlmjax.train("demo", "sft-js", "demo", steps=20)  # doctest: +SKIP
     """
-    model = model if isinstance(model, Model) else Model(model)
+    model = as_model(model)
     with distributed.together(), contextlib.ExitStack() as cleanup:
         chosen = load_recipe(recipe, model.config.family, **settings)
         plan, examples = prepare_training(model, chosen, data)
         folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
+        if plan.rollout:
+            plan = plan.with_stored_labels(model.config, _stored_labels(folder))
         info, writer, probe = _describe(model, plan, examples), None, None
         distributed.require_same(f"{info['arm']} {plan.seed}")
         if distributed.is_leader():
@@ -86,6 +101,13 @@ def prepare_training(model: Model, recipe: Recipe, data: Data) -> tuple[Recipe, 
     examples = load_training_data(data, model, recipe)
     by_epochs = math.ceil(recipe.epochs * len(examples.examples) / recipe.batch_size)
     return recipe.replace(steps=recipe.steps or by_epochs), examples
+
+
+def _stored_labels(folder: Path) -> str:
+    """The `name@hash` labels in the leader's folder. Other hosts may not see that folder."""
+    path = folder / INFO_FILE
+    text = path.read_text("utf-8", "replace") if path.is_file() else ""
+    return distributed.exchange(" ".join(re.findall(r"\b\w+@\w+", text)))[0]
 
 
 def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: bool) -> None:

@@ -2,31 +2,47 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from annotated_types import MinLen
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.grid import read_axes
 from dlmjax.models.families import FAMILIES
-from dlmjax.recipes import TYPE_NAMES, check_table, read_recipe
+from dlmjax.recipes import read_recipe
+from dlmjax.settings import Count, table, validate
 
 UNTUNED = "untuned"
 
-# Each key's type. A dict is a table with keys of its own.
-_STAGES: dict[str, Any] = {
-    "inputs": {"test": str, "train": str, "lexicon": str},
+_STAGES = {
+    "inputs": table(test=str, train=str, lexicon=str),
     "train": dict,
-    "sweep": {"items": int, "split": str, "seed": int, "default_cell": bool, "grid": dict},
-    "utility": {
-        **{"tasks": list, "data": str, "limit": int, "on_grid": bool, "sampler": dict},
-        **{"seed": int, "samples": int, "mask_whitespace": bool},
-    },
+    "sweep": table(items=Count, split=str, seed=int, default_cell=bool, grid=dict),
+    "utility": table(
+        tasks=list[str],
+        data=str,
+        limit=Count,
+        on_grid=bool,
+        sampler=dict,
+        seed=int,
+        samples=Count,
+        mask_whitespace=bool,
+    ),
 }
-_KEYS: dict[str, Any] = {
-    **{"models": list, "arms": list, "seeds": list, "data": str, "prompt": str, "dtype": str},
-    **{"as_published": bool, **_STAGES, **dict.fromkeys(FAMILIES, _STAGES)},
-}
+_Names = Annotated[list[str], MinLen(1)]
+_STUDY = table(
+    models=_Names,
+    arms=_Names,
+    seeds=Annotated[list[int], MinLen(1)],
+    data=str,
+    prompt=str,
+    dtype=str,
+    as_published=bool,
+    **_STAGES,
+    **dict.fromkeys(FAMILIES, _STAGES),
+)
 
 
 class Job(NamedTuple):
@@ -103,15 +119,17 @@ def read_study(
     stand_ins: bool = False,
 ) -> StudyRecipe:
     """A recipe by name or from a file. `overrides` have its keys, and None overrides nothing."""
-    own = read_recipe("eval", source, _KEYS)
-    settings = _merged({"arms": [UNTUNED], "seeds": [0]} | own, overrides)
-    check_table(settings, _KEYS)
-    for key, kind in {"models": str, "arms": str, "seeds": int}.items():
-        _check_list(key, settings.get(key, []), kind)
-    for table in [settings, *(settings.get(family, {}) for family in FAMILIES)]:
-        read_axes(table.get("sweep", {}).get("grid", {}))
-        read_axes(table.get("utility", {}).get("sampler", {}))
-        if "seed" in table.get("train", {}):
+    defaults = {"models": [], "arms": [UNTUNED], "seeds": [0]}
+    settings = _merged(defaults | read_recipe("eval", source, _STUDY), overrides)
+    validate("", settings, _STUDY)
+    for key in defaults:
+        names = [_short(str(value)).lower() for value in settings[key]]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise DlmjaxError(f"two {key} are named {repeated[0]}, so they would share a folder")
+    for stages in [settings, *(settings.get(family, {}) for family in FAMILIES)]:
+        read_axes(stages.get("sweep", {}).get("grid", {}))
+        read_axes(stages.get("utility", {}).get("sampler", {}))
+        if "seed" in stages.get("train", {}):
             raise DlmjaxError("a study's training seeds go in `seeds`, not in [train]")
     folder = None if inputs is None else Path(inputs).expanduser()
     if folder and not folder.is_dir():
@@ -119,18 +137,10 @@ def read_study(
     return StudyRecipe(settings, folder, stand_ins)
 
 
-def _check_list(key: str, values: Sequence[Any], kind: type) -> None:
-    if not values or any(type(value) is not kind for value in values):
-        raise DlmjaxError(f"a study needs one or more {key}, each {TYPE_NAMES[kind]}")
-    names = [_short(str(value)).lower() for value in values]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise DlmjaxError(f"two {key} are named {repeated[0]}, so they would share a folder")
-
-
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in changes.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and isinstance(base.get(key, {}), Mapping):
             merged[key] = _merged(base.get(key, {}), value)
         elif isinstance(value, os.PathLike):
             merged[key] = os.fspath(value)

@@ -90,8 +90,13 @@ def test_rollout_settings():
     shared = dlmjax.Sampler(window=256, block_length=256, temperature=1, top_p=0.95).replace(
         tempered_confidence=True, end_tokens_last=False, stop_at_end=False
     )
-    assert llada == shared.replace(remasking="low_confidence", schedule="even")
-    assert dream == shared.replace(remasking="low_entropy", schedule="dream", order_temperature=0.5)
+    assert llada.as_dict() == shared.replace(remasking="low_confidence", schedule="even").as_dict()
+    assert (
+        dream.as_dict()
+        == shared.replace(
+            remasking="low_entropy", schedule="dream", order_temperature=0.5
+        ).as_dict()
+    )
     assert len(set(load_recipe("dopsd-grid", DREAM).rollout_cells(DREAM_7B, 256))) == 24
     with pytest.raises(DlmjaxError, match="masks tokens again"):
         load_recipe("dopsd", DREAM, rollout={"remasking": "remdm"}).rollout_cells(DREAM_7B, 256)
@@ -101,7 +106,7 @@ def test_rollout_settings():
     ("text", "cause"),
     [
         ("learning_rat = 1", "did you mean 'learning_rate'"),
-        ("learning_rate = -1", "learning_rate must be a number above 0"),
+        ("learning_rate = -1", "learning_rate must be above 0"),
         ("steps = 1.5", "steps must be a whole number"),
         ("hold_out = 'no'", "true or false"),
         ("fairness = 'jsd'", "did you mean 'js'"),

@@ -180,7 +180,7 @@ def test_plan_on_the_command_line(command, small, weightless, tmp_path):
         ("arms = ['untuned', 'stf']", "did you mean 'sft'"),
         ("arms = ['sft', 'SFT.toml']", "two arms are named sft"),
         ("arms = ['scratch']", "trains all weights"),
-        ("seeds = [1.5]", "seeds, each a whole number"),
+        ("seeds = [1.5]", "each of seeds must be a whole number"),
         ("[sweep]\nitems = '8'", "sweep.items must be a whole number"),
         ("[dream.sweep.grid]\nremasking = 'orign'", "did you mean 'origin'"),
         ("[train]\nseed = 3", "go in `seeds`"),
