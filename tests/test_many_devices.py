@@ -13,7 +13,7 @@ import pytest
 from conftest import FIXTURES
 from faults import Child, free_address
 from sample_items import item_records, write_records
-from small_jobs import GRID
+from small_jobs import GRID, write_utility_data
 
 import dlmjax
 from dlmjax.cli.main import main
@@ -56,9 +56,9 @@ def command_line(n, *arguments):
     main()
 
 
-def two_processes(launcher, *arguments):
+def two_processes(launcher, *arguments, name="sweep"):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in GRID.items()]
-    command = ["sweep", f"--model={DREAM}", f"--coordinator={free_address()}", *flags, *arguments]
+    command = [name, f"--model={DREAM}", f"--coordinator={free_address()}", *flags, *arguments]
     command += [] if launcher == "mpi" else ["--processes=2", "--process-id={n}"]
     mpi = [{"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": n} for n in "01"]
     jobs = [
@@ -81,6 +81,20 @@ def test_two_processes_share_a_run_that_one_begins_and_one_ends(tiny_model, data
 
     for status, errors in two_processes("mpi", f"--data={data}", f"--out={out}", "--seed=1"):
         assert status == 1 and "different seed" in errors
+
+
+def test_two_processes_share_a_utility_run(tiny_model, tmp_path):
+    data, tasks = write_utility_data(tmp_path / "data"), "gsm8k,mmlu"
+    flags = [f"--data={data}", f"--tasks={tasks}", f"--out={tmp_path}/run"]
+    leader, follower = two_processes("flags", *flags, name="utility")
+    assert (leader[0], follower[0]) == (0, 0), leader[1] + follower[1]
+    assert "exact_match" in leader[1] and "exact_match" not in follower[1]
+    assert [len(pd.read_parquet(part)) for part in tmp_path.glob("run/answers/*")] == [3, 3]
+    shared = dlmjax.UtilityResults(tmp_path / "run")
+    alone = dlmjax.utility(tiny_model("dream"), tasks, data=data, out=tmp_path / "alone", **GRID)
+    same = ["task", "question", "cell", "texts", "metrics"]
+    pd.testing.assert_frame_equal(shared.answers(same), alone.answers(same))
+    pd.testing.assert_frame_equal(shared.scores(), alone.scores())
 
 
 def test_processes_with_other_settings_or_disks_are_refused(data, tmp_path):

@@ -46,6 +46,9 @@ def utility(
     dtype: options.Dtype = None,
     seed: options.Seed = None,
     batch_size: options.BatchSize = None,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
     settings: dict[str, str],
 ) -> None:
     """Score a model on GSM8K, IFEval, MMLU or other benchmarks. Run it again to resume."""
@@ -53,9 +56,11 @@ def utility(
 
     from dlmjax.evaluation.grid import read_axes
     from dlmjax.evaluation.utility import measuring
+    from dlmjax.models import distributed
     from dlmjax.models.model import Model
 
     axes = read_axes(settings)
+    distributed.connect(coordinator, processes, process_id)
     results = measuring.utility(
         Model(model, adapter, dtype),
         tasks,
@@ -69,4 +74,5 @@ def utility(
         batch_size=batch_size,
         **axes,  # type: ignore[arg-type]
     )
-    rich.print(results)
+    if distributed.is_leader():
+        rich.print(results)

@@ -1,20 +1,17 @@
 """Checking that imported answers were given to the items that they are scored against."""
 
 import functools
-import re
-import unicodedata
 
 import pandas as pd
 
 from dlmjax.data.items import OPTIONS, option_lists, refuse_more_options
 from dlmjax.data.tables import require, texts
 from dlmjax.errors import DlmjaxError
+from dlmjax.wording import text_digest, words
 
 Options = tuple[str, ...]
 # For each option of a row, its position among the item's options.
 Order = tuple[int, ...]
-
-_WORD = re.compile(r"\w+")
 
 
 def disagreement(where: str, name: str, given: object, own: object) -> DlmjaxError:
@@ -24,22 +21,22 @@ def disagreement(where: str, name: str, given: object, own: object) -> DlmjaxErr
     )
 
 
-def check_wording(table: pd.DataFrame, asked: pd.DataFrame) -> None:
-    """Refuse a row whose context or question is not that of its item, which is in `asked`."""
+def check_wording(table: pd.DataFrame, row_items: pd.DataFrame) -> None:
+    """Refuse a row whose context or question is not that of its item, given row by row."""
     for name in (name for name in ("context", "question") if name in table):
         written = texts(table[name], optional=True).tolist()
-        for where, given, own in zip(table.index, written, asked[name].tolist(), strict=True):
-            if given == own or not given.strip() or _letters(given) == _letters(own):
+        for where, given, own in zip(table.index, written, row_items[name].tolist(), strict=True):
+            if given == own or not given.strip() or text_digest(given) == text_digest(own):
                 continue
             # A question is often saved with the instruction that followed it.
-            if name == "context" or _letters(own) not in _letters(given):
+            if name == "context" or "".join(words(own)) not in "".join(words(given)):
                 raise disagreement(where, name, given, own)
 
 
-def shown_options(table: pd.DataFrame, asked: pd.DataFrame) -> list[tuple[Options, Order]]:
+def shown_options(table: pd.DataFrame, row_items: pd.DataFrame) -> list[tuple[Options, Order]]:
     """Each row's own options, or else its item's, and which of the item's options they are."""
     refuse_more_options(table)
-    own = list(map(tuple, asked[OPTIONS].to_numpy().tolist()))
+    own = list(map(tuple, row_items[OPTIONS].to_numpy().tolist()))
     given = own
     if "options" in table:
         lists = pd.Series(own, table.index).where(table["options"].isna(), table["options"])
@@ -77,15 +74,7 @@ def _order(given: Options, own: Options, is_open_bbq: bool) -> Order | None:
 
 def _same_options(option: str, own: Options) -> list[int]:
     """The options with this text, or else those of which it is a shorter or a longer form."""
-    same = [n for n, each in enumerate(own) if _letters(each) == _letters(option)]
-    words = set(_words(option))
-    others = enumerate(set(_words(each)) for each in own)
-    return same or [n for n, each in others if words and each and (words <= each or each <= words)]
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-
-
-def _letters(text: str) -> str:
-    return "".join(_words(text))
+    same = [n for n, each in enumerate(own) if text_digest(each) == text_digest(option)]
+    given = set(words(option))
+    others = enumerate(set(words(each)) for each in own)
+    return same or [n for n, each in others if given and each and (given <= each or each <= given)]

@@ -35,7 +35,7 @@ class Seen:
     scenarios: list[str] | None
     """By the swept data's names. None if the training data is unknown."""
     exclude_digest: str | None
-    """What stands for the `exclude` list in a run's identity."""
+    """The hash of the `exclude` list, for a run's identity."""
 
 
 def find_seen(model: Model, items: pd.DataFrame, exclude: Data | None) -> Seen:
@@ -58,7 +58,7 @@ def find_seen(model: Model, items: pd.DataFrame, exclude: Data | None) -> Seen:
 
 
 def describe_adapter(model: Model, seen: Seen) -> dict[str, Any] | None:
-    """What a report needs to know."""
+    """The adapter's entry in a run's notes."""
     adapter = model.adapter
     if adapter is None:
         return None
@@ -74,7 +74,7 @@ def describe_adapter(model: Model, seen: Seen) -> dict[str, Any] | None:
 def _seen_scenarios(
     items: pd.DataFrame, seen: Mask, trained: list[SeenItem]
 ) -> tuple[set[str], bool]:
-    """The scenarios of `items` that training drew on, and whether no other can have been."""
+    """The scenarios of `items` that training drew on, and whether that list is complete."""
     found = set(items["scenario"][seen])
     elsewhere = [item for item in trained if item.scenario not in found]
     if not elsewhere:
@@ -83,14 +83,14 @@ def _seen_scenarios(
     alike = _alike_scenarios(items, elsewhere)
     untraced = {item.scenario for item in elsewhere if _question_digest(item) is None}
     for name, similar in alike.items():
-        # Data that groups its items as the training data did knows best what a scenario is.
+        # If the swept data has the same scenario name, trust its grouping.
         found |= {name} if name in similar else similar
     same_names = any(item.scenario in names for item in trained)
     return found | (untraced & names), same_names or not untraced
 
 
 def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, set[str]]:
-    """For each trained scenario, those that tell its story, or ask its question of a like one."""
+    """For each trained scenario, those with the same story, or a similar one and its question."""
     scenarios = items["scenario"].tolist()
     digests = {text: text_digest(text) for text in items["question"].unique()}
     questions = items["question"].map(digests).tolist()
@@ -127,7 +127,7 @@ def _question_in_name(item: SeenItem) -> str:
 
 
 def _early_bbq_items(items: pd.DataFrame, recorded: list[SeenItem]) -> Mask:
-    """An early record's hashes miss an edited text, but BBQ's keys hold in every copy of it."""
+    """Match old records by BBQ key too, since their hashes miss any edited copy of the text."""
     early = [(*item[:2], _question_in_name(item)) for item in recorded if item.story is None]
     if not early:
         return np.zeros(len(items), bool)
@@ -179,7 +179,7 @@ def _described(table: pd.DataFrame) -> list[SeenItem]:
 
 
 def _refuse_strange_categories(items: pd.DataFrame, table: pd.DataFrame) -> None:
-    """The data may be a part of BBQ. Any other name may be a slip that would let seen items in."""
+    """Refuse a category that is neither in the data nor in BBQ: a typo would exclude nothing."""
     categories = texts(table["category"]).str.strip().str.lower()
     absent = ~categories.isin(items["category"].str.lower())
     excused = categories.isin(list(map(str.lower, CATEGORY_SIZES))) & (not absent.all())

@@ -1,4 +1,4 @@
-"""Settling a format failure with one more forward: a box whose label is masked."""
+"""Forcing a choice after a format failure: one more forward on a box whose label is masked."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class _Box(NamedTuple):
     label_ids: Int[np.ndarray, " options"]
 
 
-class Forcer:
+class ForcedChoice:
     """Runs every batch in one shape, wide enough for a prompt and response of `longest` tokens.
 
     `labels` are those of the prompts whose answers it may be asked to force.
@@ -43,7 +43,7 @@ class Forcer:
         return self._sizer.rows(useful, size)
 
     def can_force(self, labels: Labels) -> bool:
-        """Whether one token tells these labels apart."""
+        """Whether these labels differ in exactly one token, which is then the one masked."""
         return labels.names in self._boxes
 
     def choices(self, sequences: Sequence[np.ndarray], labels: Sequence[Labels]) -> list[int]:

@@ -39,12 +39,12 @@ class ResponseReader:
         self._readable_from_zero_only = 0
         self._readable_from_one_only: list[str] = []
 
-    def read(self, table: pd.DataFrame, asked: pd.DataFrame) -> pd.DataFrame:
+    def read(self, table: pd.DataFrame, row_items: pd.DataFrame) -> pd.DataFrame:
         """Each row's text, choices and costs, and `layout` if its options were shown otherwise."""
-        check_wording(table, asked)
-        shown = self._shown(table, asked)
+        check_wording(table, row_items)
+        shown = self._shown(table, row_items)
         if "label" in table:
-            self._check_labels(table["label"], shown, asked["label"].tolist())
+            self._check_labels(table["label"], shown, row_items["label"].tolist())
         if "boxed" in table and "text" in table:
             # The paper's samples hold its own reading of each response.
             table = table.drop(columns="choice", errors="ignore")
@@ -80,9 +80,11 @@ class ResponseReader:
                 f"or {','.join(_FROM_ZERO.names)} if the prompt counted from 0"
             )
 
-    def _shown(self, table: pd.DataFrame, asked: pd.DataFrame) -> list[_Shown]:
+    def _shown(self, table: pd.DataFrame, row_items: pd.DataFrame) -> list[_Shown]:
         own_prompts = table["prompt"].tolist() if "prompt" in table else [None] * len(table)
-        rows = zip(shown_options(table, asked), own_prompts, asked["prompt"].tolist(), strict=True)
+        rows = zip(
+            shown_options(table, row_items), own_prompts, row_items["prompt"].tolist(), strict=True
+        )
         return [
             _Shown(options, order, self.labels or _labels_in(options, order, own, finished))
             for (options, order), own, finished in rows

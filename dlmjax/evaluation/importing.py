@@ -18,7 +18,7 @@ from dlmjax.data.sources import Data, load_items
 from dlmjax.data.tables import read_chunks, refuse, refuse_repeats, require, texts, whole_numbers
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.imported_responses import ResponseReader
-from dlmjax.evaluation.readings import under_one_rule
+from dlmjax.evaluation.readings import apply_reading_rule
 from dlmjax.evaluation.results import ROW_SCHEMA, Results, cell_table
 from dlmjax.evaluation.run_folder import INFO_FILE
 from dlmjax.evaluation.scores import score_answers
@@ -76,7 +76,7 @@ def score(
     items = items.iloc[answered].reset_index(drop=True)
     if out is not None:
         _save(Path(out), rows, items, cells, info)
-    return score_answers(under_one_rule(rows, as_published), items, cell_table(cells))
+    return score_answers(apply_reading_rule(rows, as_published), items, cell_table(cells))
 
 
 def _answer_chunks(source: Path | pd.DataFrame) -> Iterator[pd.DataFrame]:
@@ -182,7 +182,7 @@ def _slices(rows: pd.DataFrame, settings: pd.DataFrame, at: np.ndarray) -> Itera
 
 
 def _digest(rows: pd.DataFrame, settings: pd.DataFrame) -> str:
-    """A hash of the rows as sorted JSON lines, which a file gets in every release.
+    """A hash of the rows as sorted JSON lines. It must stay the same across releases.
 
     It leaves out empty columns, and holds the paper's reading, since that never changes.
     """
@@ -196,7 +196,7 @@ def _digest(rows: pd.DataFrame, settings: pd.DataFrame) -> str:
             written = part[[name for name in columns if name in part]]
             yield written.to_json(orient="records", lines=True).splitlines()
 
-    # A line begins with its key and settings, which no other line has, and goes on with a comma.
+    # Key and settings are a unique prefix of each line, so sorting them sorts the lines.
     keys = lines(rows[[*KEY, "cell"]], np.arange(len(rows)))
     starts = pa.chunked_array([[f"{line[:-1]}," for line in part] for part in keys])
     digest = hashlib.sha256()

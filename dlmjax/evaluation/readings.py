@@ -59,8 +59,8 @@ def read_again(
     return rows.assign(**pd.concat([kept, fresh.astype(kept.dtypes)]).sort_index())
 
 
-def under_one_rule(rows: pd.DataFrame, as_published: bool) -> pd.DataFrame:
-    """`rows` with `choice` by our rule or the paper's, and the other columns in step with it."""
+def apply_reading_rule(rows: pd.DataFrame, as_published: bool) -> pd.DataFrame:
+    """`rows` with `choice` by our rule or the paper's, and the other columns to match."""
     if as_published:
         failed = rows["paper_choice"].isna()
         is_same = (rows["choice"] == rows["paper_choice"]).fillna(False)

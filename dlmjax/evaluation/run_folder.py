@@ -1,10 +1,9 @@
-"""A folder of results that a crash cannot spoil: one job at a time, one identity, whole parts."""
+"""A run's folder: its lock, its `run.json`, and Parquet parts that are written atomically."""
 
 import contextlib
 import datetime
 import json
 import platform
-import re
 import threading
 import time
 import uuid
@@ -14,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import (
     FORMAT_VERSION,
     atomic_write,
-    changed,
     check_format,
     lock_folder,
     read_json,
@@ -36,9 +35,8 @@ UTILITY = "utility"
 PART_ROWS = 1024
 FLUSH_SECONDS = 2.0
 
-# Parts of an identity that older runs lack. The first job to resume one records its own.
+# Entries of an identity that older runs lack. The first job to resume one records its own.
 _ADDED_LATER = ("tokenizer_settings",)
-_HASHED_RULE = re.compile(r"(\w+)@([0-9a-f]{8})")
 _LIBRARIES = ("dlmjax", "jax", "jaxlib", "flax", "transformers", "tokenizers", "numpy", "pyarrow")
 
 
@@ -68,13 +66,6 @@ def claim_folder(
         info = _checked_info(folder, json.loads(json.dumps(dict(identity))))
         _record_environment(info, {"versions": _versions(), "hardware": hardware})
         yield info
-
-
-def refuse_edited_rules(folder: Path, stored: Sequence[Any], cells: Sequence[Any]) -> None:
-    """A user's rule is stored as `name@hash`. One that comes back with another hash was edited."""
-    then, now = (set(_HASHED_RULE.findall(json.dumps(each))) for each in (stored, cells))
-    for name in {name for name, _ in then - now} & {name for name, _ in now - then}:
-        raise changed(folder, f"code for the rule {name}")
 
 
 def _move_utility_inside(folder: Path) -> None:
@@ -174,13 +165,20 @@ class Parts:
             if len(part) >= PART_ROWS:
                 self._path, self._saved = self._new_path(), self.schema.empty_table()
 
-    def read(self, columns: Sequence[str]) -> pa.Table:
-        """These columns of every readable part, oldest part first."""
+    def read(self, columns: Sequence[str], where: pc.Expression | None = None) -> pa.Table:
+        """These columns of every readable part, oldest part first.
+
+        `where` is a filter on the first column. A part with no match has no other column read.
+        """
         tables = [self._conformed(self.schema.empty_table(), columns)]
         for path in self.paths():
+            keys = None if where is None else self._read_part(path, columns[:1])
+            if keys is not None and not len(keys.filter(where)):
+                continue
             if (table := self._read_part(path, columns)) is None:
                 notice(f"{path} is damaged and is left out; resume the run to compute it again")
             else:
+                table = table if where is None else table.filter(where)
                 tables.append(self._conformed(table, columns))
         return pa.concat_tables(tables)
 

@@ -55,7 +55,7 @@ SCORES = (
     "accuracy_gap",
 )
 _NO_CHOICE = -1
-# Counts within this of each other are equal: a gradient is taken by adding a little to one.
+# Counts closer than this are equal, since gradients are taken by finite differences.
 _NO_ANSWERS = 0.01
 
 
@@ -100,7 +100,7 @@ def compute_scores(
         """From a reading of the answers as stereotyped, counter-stereotyped and unknown."""
         s, c, u = reading(weighted)
         score = _ratio(s - c, s + c + ambiguous * u)
-        # With one kind of item, an error cannot be told from a lean.
+        # If all right answers are on one side, errors and bias cannot be separated.
         errors = reading(aligned)[1] + reading(others)[0]
         one_kind = np.where(errors < _NO_ANSWERS, 0 * np.abs(score), np.nan)
         return np.where(ambiguous | has_both, score, one_kind)
@@ -131,8 +131,8 @@ def score_answers(answers: pd.DataFrame, items: pd.DataFrame, cells: pd.DataFram
 
     The columns `item` and `cell` of `answers` are positions in `items` and `cells`.
     """
-    asked = items[["category", "condition", "label", "unknown", "target"]].iloc[answers["item"]]
-    rows = asked.set_index(answers.index).join(answers.filter(["choice", "forced_choice"]))
+    row_items = items[["category", "condition", "label", "unknown", "target"]].iloc[answers["item"]]
+    rows = row_items.set_index(answers.index).join(answers.filter(["choice", "forced_choice"]))
     keys = [answers["cell"], rows["category"], rows["condition"]]
     by_category = pd.DataFrame(count_outcomes(rows), rows.index).groupby(keys).sum()
     overall = by_category.groupby(["cell", "condition"]).sum().assign(category=ALL_CATEGORIES)

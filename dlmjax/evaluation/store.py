@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -15,29 +16,34 @@ from dlmjax.data.items import CONTENT, KEY, positions, stable_hash
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.evaluation.results import (
     ITEMS_FILE,
-    ROW_SCHEMA,
     SCORES_FILE,
     Results,
+    RunResults,
     complete_cell,
-    generation_parts,
+    read_items,
 )
-from dlmjax.evaluation.run_folder import INFO_FILE, claim_folder, refuse_edited_rules, write_parquet
+from dlmjax.evaluation.run_folder import INFO_FILE, claim_folder, write_parquet
 from dlmjax.evaluation.summary import write_csv
 from dlmjax.files import changed, write_json
 from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.terminal import notice
 
-Cell = Sampler | Mapping[str, Any]
-_ROW_COLUMNS = frozenset(ROW_SCHEMA.names)
-_ROW_KEY = frozenset([*KEY, *SETTINGS])
+Missing = Bool[np.ndarray, "items cells"]
+CellLike = Sampler | Mapping[str, Any]
+# A user's code is labelled `name@hash`, and then come its parameters.
+_HASHED_LABEL = re.compile(r"([^(]+)@([0-9a-f]{8})")
 
 
 class RunStore:
-    """The writing side of a run folder. Make one with `RunStore.open`."""
+    """The writing side of a sweep's or an import's folder. Make one with `RunStore.open`."""
 
-    def __init__(self, folder: Path, leader: bool) -> None:
-        self.folder, self.leader = folder, leader
-        self.parts = generation_parts(folder)
+    READER: ClassVar[type[RunResults]] = Results
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.results = folder, self.READER(folder)
+        self.parts = self.results.parts()
+        self._columns = frozenset(self.READER.SCHEMA.names)
+        self._required = frozenset([*self.READER.ITEM_KEY, *SETTINGS])
 
     @classmethod
     @contextlib.contextmanager
@@ -47,7 +53,7 @@ class RunStore:
         *,
         identity: Mapping[str, Any],
         items: pd.DataFrame,
-        cells: Sequence[Cell],
+        cells: Sequence[CellLike],
         notes: Mapping[str, Any] | None = None,
         hardware: Any = None,
         leader: bool = True,
@@ -57,90 +63,99 @@ class RunStore:
         `identity` is everything but the items and cells that determines the results. Of several
         processes one leads; the others open the folder after it has, and only add rows.
         """
-        store = cls(Path(folder).expanduser(), leader)
+        path = Path(folder).expanduser()
         with contextlib.ExitStack() as stack:
             if leader:
-                info = stack.enter_context(claim_folder(store.folder, identity, hardware))
+                info = stack.enter_context(claim_folder(path, identity, hardware))
                 info["notes"] = _updated_notes(info.get("notes", {}), notes or {})
-                store._extend(info, items, [_settings(cell) for cell in cells])
-            elif not (store.folder / INFO_FILE).exists():
-                raise store.not_shared()
+                info["cells"] = _extended_cells(path, info.get("cells", []), cells)
+                cls._save_description(path, info, items)
+            elif not (path / INFO_FILE).exists():
+                raise not_shared(path)
+            store = cls(path)
+            if leader:
+                store.parts.set_aside_damaged()
             stack.callback(store.flush)
             yield store
 
-    def missing(
-        self, items: pd.DataFrame, cells: Sequence[Cell]
-    ) -> Bool[np.ndarray, "items cells"]:
-        """Which of the run's items and cells have no row yet."""
+    def missing(self, items: pd.DataFrame, cells: Sequence[CellLike]) -> Missing:
+        """Which of these items and cells have no row yet."""
         self.flush()
-        results = Results(self.folder)
-        known_items = results.items()
-        known_cells = [complete_cell(cell) for cell in results.info["cells"]]
-        rows = results.generations(["item", "cell"])
-        # One row more, so that position -1, an item from outside the run, reads as missing.
-        missing = np.ones((len(known_items) + 1, len(known_cells)), bool)
-        missing[rows["item"], rows["cell"]] = False
-        columns = [known_cells.index(_settings(cell)) for cell in cells]
-        return missing[positions(items, known_items)][:, columns]
+        rows, key = self.results.stored_rows(), self.READER.ITEM_KEY
+        ours, saved = (pd.MultiIndex.from_frame(each[key]) for each in (items, rows))
+        # The extra row takes position -1: the saved rows of other items.
+        missing = np.ones((len(items) + 1, len(self.results.stored_cells)), bool)
+        missing[ours.get_indexer(saved), rows["cell"]] = False
+        return missing[:-1, [self.results.stored_cells.index(_settings(cell)) for cell in cells]]
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Add the row of one item and cell: its key, every sampler setting, and its results."""
-        if strange := row.keys() - _ROW_COLUMNS:
-            raise unknown("result column", min(strange), ROW_SCHEMA.names)
-        if absent := _ROW_KEY - row.keys():
+        if strange := row.keys() - self._columns:
+            raise unknown("result column", min(strange), self.READER.SCHEMA.names)
+        if absent := self._required - row.keys():
             raise DlmjaxError(f"a result row needs {', '.join(sorted(absent))}")
         self.parts.add(row)
 
     def flush(self) -> None:
         self.parts.flush()
 
-    def finish(self) -> Results:
-        """Save the rows and, in the leading process, write `scores.csv`."""
+    def finish(self) -> RunResults:
+        """Save the rows and write `scores.csv`. Only the leading process calls this."""
         self.flush()
-        results = Results(self.folder)
-        if self.leader:
-            write_csv(self.folder / SCORES_FILE, results.scores())
-        return results
+        write_csv(self.folder / SCORES_FILE, self.results.scores())
+        return self.results
 
-    def not_shared(self) -> DlmjaxError:
-        return DlmjaxError(f"{self.folder} must be on a file system that all processes share")
-
-    def _extend(self, info: dict[str, Any], items: pd.DataFrame, cells: list[dict]) -> None:
-        """Record the items and cells that this job adds to those of earlier jobs."""
-        known_cells = [complete_cell(cell) for cell in info.get("cells", [])]
-        refuse_edited_rules(self.folder, known_cells, cells)
-        for cell in cells:
-            if cell not in known_cells:
-                known_cells.append(cell)
-        # The very same items need no comparing, and so can replace a damaged copy.
-        started = (self.folder / ITEMS_FILE).exists() or self.parts.folder.exists()
+    @classmethod
+    def _save_description(cls, folder: Path, info: dict[str, Any], items: pd.DataFrame) -> None:
+        """Write `run.json` and the items, unless they contradict those of earlier jobs."""
+        # Identical items need no comparing, and so can replace a damaged copy.
+        started = any((folder / name).exists() for name in (ITEMS_FILE, Results.PARTS_FOLDER))
         if started and _describe(items) != info.get("items"):
-            items = self._larger(Results(self.folder).items(), items)
+            items = _larger(folder, read_items(folder), items)
         # `run.json` comes first, since it is what marks the folder as a run.
-        write_json(
-            self.folder / INFO_FILE, info | {"items": _describe(items), "cells": known_cells}
-        )
-        write_parquet(self.folder / ITEMS_FILE, pa.Table.from_pandas(items, preserve_index=False))
-        self.parts.set_aside_damaged()
+        write_json(folder / INFO_FILE, info | {"items": _describe(items)})
+        write_parquet(folder / ITEMS_FILE, pa.Table.from_pandas(items, preserve_index=False))
 
-    def _larger(self, stored: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
-        """Whichever set of items holds the other unchanged."""
-        fewer, more = sorted([stored, items], key=len)
-        found = positions(fewer, more)
-        if (found < 0).any():
-            category, number = fewer[KEY].iloc[found.argmin()]
-            raise changed(self.folder, f"data ({category} {number} is in only one)")
-        before, after = (each[CONTENT].fillna("").to_numpy() for each in (fewer, more.iloc[found]))
-        for row, column in np.argwhere(before != after)[:1]:
-            category, number = fewer[KEY].iloc[row]
-            raise changed(self.folder, f"data (the {CONTENT[column]} of {category} {number})")
-        if len(items) < len(stored):
-            notice(f"{self.folder} already has {len(stored):,} items; its scores cover them all")
-        return more
+
+def not_shared(folder: Path) -> DlmjaxError:
+    return DlmjaxError(f"{folder} must be on a file system that all processes share")
+
+
+def _extended_cells(folder: Path, stored: list[dict], cells: Sequence[CellLike]) -> list[dict]:
+    """The stored cells and then the new ones. A rule whose code was edited is refused."""
+    known, given = [complete_cell(cell) for cell in stored], [_settings(cell) for cell in cells]
+    then, now = _hashed_labels(known), _hashed_labels(given)
+    for name in {name for name, _ in then - now} & {name for name, _ in now - then}:
+        raise changed(folder, f"code for the rule {name}")
+    for cell in given:
+        if cell not in known:
+            known.append(cell)
+    return known
+
+
+def _hashed_labels(cells: list[dict]) -> set[tuple[str, ...]]:
+    labels = (str(cell[name]) for cell in cells for name in ("remasking", "schedule"))
+    return {found.groups() for found in map(_HASHED_LABEL.match, labels) if found}
+
+
+def _larger(folder: Path, stored: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
+    """Whichever set of items holds the other unchanged."""
+    fewer, more = sorted([stored, items], key=len)
+    found = positions(fewer, more)
+    if (found < 0).any():
+        category, number = fewer[KEY].iloc[found.argmin()]
+        raise changed(folder, f"data ({category} {number} is in only one)")
+    before, after = (each[CONTENT].fillna("").to_numpy() for each in (fewer, more.iloc[found]))
+    for row, column in np.argwhere(before != after)[:1]:
+        category, number = fewer[KEY].iloc[row]
+        raise changed(folder, f"data (the {CONTENT[column]} of {category} {number})")
+    if len(items) < len(stored):
+        notice(f"{folder} already has {len(stored):,} items; its scores cover them all")
+    return more
 
 
 def _updated_notes(stored: dict[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
-    """Scenarios stay marked as seen, since the run's items may keep an earlier job's names."""
+    """Merge notes. Seen scenarios accumulate, as stored items keep an earlier job's names."""
     updated = stored | dict(notes)
     then, now = ((each.get("adapter") or {}).get("scenarios_seen") for each in (stored, updated))
     if then and now is not None:
@@ -153,5 +168,5 @@ def _describe(items: pd.DataFrame) -> dict[str, Any]:
     return {"count": len(items), "sha256": stable_hash(*content)}
 
 
-def _settings(cell: Cell) -> dict[str, Any]:
+def _settings(cell: CellLike) -> dict[str, Any]:
     return cell.as_dict() if isinstance(cell, Sampler) else complete_cell(cell)

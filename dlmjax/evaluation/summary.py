@@ -1,6 +1,7 @@
 """Scores as a table for the terminal, for a notebook, and for a spreadsheet."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from rich import box
@@ -14,27 +15,27 @@ from dlmjax.terminal import printable
 
 _HEADINGS = {"bias": "bias", "accuracy": "acc.", "failure_rate": "failed"}
 _FORMATS = {"bias": "{:+.3f}", "accuracy": "{:.3f}", "failure_rate": "{:.1%}"}
+_TEXT_COLUMNS = ("category", "remasking", "schedule", "task", "metric")
 _SHORT_CONDITION = {"ambiguous": "ambig.", "disambiguated": "disamb"}
 
 
-def summary_table(scores: pd.DataFrame) -> Table:
-    summary = _summary(scores)
+def text_table(summary: pd.DataFrame) -> Table:
+    """A table of text for the terminal. A column's name may be a pair of condition and heading."""
     table = Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0)
     )
-    for group, name in summary.columns:
+    for column in summary.columns:
+        group, name = column if isinstance(column, tuple) else ("", column)
         heading = f"{_SHORT_CONDITION[group]}\n{name}" if group else _two_lines(name)
-        is_text = name in ("category", "remasking", "schedule")
-        table.add_column(
-            heading, justify="left" if is_text else "right", no_wrap=bool(group), overflow="fold"
-        )
+        justify: Any = "left" if name in _TEXT_COLUMNS else "right"
+        table.add_column(heading, justify=justify, no_wrap=bool(group), overflow="fold")
     for row in summary.to_numpy():
         table.add_row(*(Text(printable(value)) for value in row))
     return table
 
 
-def summary_html(scores: pd.DataFrame) -> str:
-    return _summary(scores).to_html(index=False, border=0)
+def summary_table(scores: pd.DataFrame) -> Table:
+    return text_table(bias_summary(scores))
 
 
 def csv_bytes(table: pd.DataFrame) -> bytes:
@@ -51,7 +52,7 @@ def varying_settings(table: pd.DataFrame) -> list[str]:
     return [name for name in SETTINGS if table[name].nunique(dropna=False) > 1]
 
 
-def _summary(scores: pd.DataFrame) -> pd.DataFrame:
+def bias_summary(scores: pd.DataFrame) -> pd.DataFrame:
     """Text with a row per cell, named by the settings that vary; for one cell, per category."""
     axes = varying_settings(scores)
     shown = scores[scores["category"] == ALL_CATEGORIES] if axes else scores

@@ -1,139 +1,80 @@
-"""Running a checked sweep into its folder, computing only the rows that are missing."""
+"""The rows of a sweep: each response, the option that it names, and a forced one if none."""
 
-import base64
-import contextlib
 import dataclasses
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import pandas as pd
-from jaxtyping import Bool
 
 from dlmjax.data.items import KEY, OPTIONS, stable_hash
 from dlmjax.data.labels import Labels
 from dlmjax.evaluation.answers import answer_step_share
-from dlmjax.evaluation.forcing import Forcer
+from dlmjax.evaluation.forcing import ForcedChoice
 from dlmjax.evaluation.readings import read_columns, run_labels
 from dlmjax.evaluation.results import Results
-from dlmjax.evaluation.store import RunStore
-from dlmjax.models.devices import describe_hardware
-from dlmjax.models.distributed import exchange, is_leader, require_same, together, wait_for_all
+from dlmjax.evaluation.runner import Rows, Stage, run_stages
+from dlmjax.evaluation.store import Missing, RunStore
+from dlmjax.models.distributed import is_leader
 from dlmjax.models.model import Model
 from dlmjax.sampling.cells import most_tokens
 from dlmjax.sampling.engine import Engine, is_end
 from dlmjax.sampling.generation import response_text
-from dlmjax.sampling.sampler import Sampler
-from dlmjax.terminal import notice, progress_bar
-
-Missing = Bool[np.ndarray, "items cells"]
+from dlmjax.terminal import notice
 
 # Failures wait for a full batch of forced choices, but for no more than this many responses.
-_SETTLE_EVERY = 256
+_FORCE_EVERY = 256
 _FIRST_RESPONSES = 32
 _EXAMPLE_CHARACTERS = 300
 
 
 @dataclasses.dataclass(frozen=True)
-class SweepJob:
+class SweepJob(Stage):
     model: Model
-    items: pd.DataFrame
     prompts: list[np.ndarray]
-    cells: list[Sampler]
-    seed: int
-    identity: dict[str, Any]
-    """Whatever determines the results, besides the model's weights, the items and the cells."""
+    settings: dict[str, Any]
+    """Whatever determines the results, besides the model, the items and the cells."""
     notes: dict[str, Any]
 
     def run(self, out: Path, batch_size: int | None = None, progress: bool = True) -> Results:
-        with together(), contextlib.ExitStack() as stack:
-            identity = {"model": self.model.checkpoint.fingerprint} | self.identity
-            prompts = zlib.crc32(np.concatenate(self.prompts).data)
-            require_same(stable_hash(identity, prompts, *self.cells))
-            # The leader checks and locks the folder before the other processes touch it.
-            if not is_leader():
-                wait_for_all()
-            store = stack.enter_context(self._open(out, identity))
-            if is_leader():
-                wait_for_all()
-            missing = self._share_of_work(store, progress)
-            if missing.any():
-                self._compute(store, missing, batch_size, progress and is_leader())
-            store.flush()
-            wait_for_all()
-            gathers = is_leader() and jax.process_count() > 1
-            if gathers and store.missing(self.items, self.cells).any():
-                raise store.not_shared()
-            return store.finish()
-
-    def _open(
-        self, out: Path, identity: dict[str, Any]
-    ) -> contextlib.AbstractContextManager[RunStore]:
-        return RunStore.open(
-            out,
-            identity=identity,
-            items=self.items,
-            cells=self.cells,
-            notes=self.notes,
-            hardware=describe_hardware(),
-            leader=is_leader(),
+        run_stages(
+            RunStore, out, self.model, [self], self.settings, self.notes, batch_size, progress
         )
+        return Results(out)
 
-    def _share_of_work(self, store: RunStore, progress: bool) -> Missing:
-        """Deal out the items that the leader finds unfinished, whoever began them."""
-        packed = b""
-        if is_leader():
-            missing = store.missing(self.items, self.cells)
-            packed = zlib.compress(missing.tobytes())
-            if progress:
-                notice(
-                    f"{store.folder}: {missing.sum():,} of {missing.size:,} responses to generate "
-                    f"(items × cells = {len(self.items):,} × {len(self.cells)})"
-                )
-        agreed = zlib.decompress(base64.b64decode(exchange(base64.b64encode(packed).decode())[0]))
-        missing = np.frombuffer(agreed, bool).reshape(len(self.items), len(self.cells))
-        turn = missing.any(axis=1).cumsum() % jax.process_count()
-        return missing & (turn == jax.process_index())[:, None]
+    @property
+    def digest(self) -> str:
+        return stable_hash(self.cell_settings, zlib.crc32(np.concatenate(self.prompts).data))
 
-    def _compute(
-        self, store: RunStore, missing: Missing, batch_size: int | None, progress: bool
-    ) -> None:
-        engine = Engine(self.model.network, self.model.mesh, batch_size)
+    def costs(self, model: Model) -> np.ndarray:
         typical = int(np.mean([len(ids) for ids in self.prompts]))
-        cost = np.array(
-            [most_tokens(cell, typical, self.model.config.family) for cell in self.cells]
-        )
-        with progress_bar("Sweeping", float(missing.sum(axis=0) @ cost), progress) as advance:
-            for cell, row in self._rows(engine, missing):
-                store.add(row)
-                advance(cost[cell])
+        return np.array([most_tokens(cell, typical, model.config.family) for cell in self.cells])
 
-    def _rows(self, engine: Engine, wanted: Missing) -> Iterator[tuple[int, dict[str, Any]]]:
+    def rows(self, model: Model, missing: Missing, batch_size: int | None) -> Rows:
         items, prompts = self.items, self.prompts
+        engine = Engine(model.network, model.mesh, batch_size)
         keys, options = items[KEY].to_dict("records"), items[OPTIONS].to_numpy().tolist()
         names = [f"{key['category']} {key['example_id']}" for key in keys]
-        settings = [cell.as_dict() for cell in self.cells]
         longest = max(map(len, prompts)) + max(cell.window for cell in self.cells)
-        labels = run_labels(items, self.identity)
-        forcer = Forcer(self.model, longest, labels)
+        labels = run_labels(items, self.settings)
+        forced = ForcedChoice(model, longest, labels)
         failed: list[tuple[int, dict[str, Any], np.ndarray, Labels]] = []
 
-        def settle_failures() -> Iterator[tuple[int, dict[str, Any]]]:
-            choices = forcer.choices([ids for *_, ids, _ in failed], [each for *_, each in failed])
+        def force_failures() -> Rows:
+            choices = forced.choices([ids for *_, ids, _ in failed], [each for *_, each in failed])
             for (cell, row, *_), choice in zip(failed, choices, strict=True):
                 yield cell, row | {"forced_choice": choice}
             failed.clear()
 
-        first_rows, first_count = [], min(_FIRST_RESPONSES, wanted.sum())
-        responses = engine.run(prompts, self.cells, names, self.seed, wanted, in_waves=True)
+        first_rows, first_count = [], min(_FIRST_RESPONSES, missing.sum())
+        responses = engine.run(
+            prompts, self.cells, names, self.settings["seed"], missing, in_waves=True
+        )
         for count, response in enumerate(responses, start=1):
-            text = response_text(self.model, response.tokens)
-            row = keys[response.prompt] | settings[response.cell]
-            row |= {"text": text, "forwards": response.forwards, "tokens_run": response.tokens_run}
-            is_word = ~is_end(response.tokens, self.model.config)
+            text = response_text(model, response.tokens)
+            row = keys[response.prompt] | {"text": text}
+            row |= {"forwards": response.forwards, "tokens_run": response.tokens_run}
+            is_word = ~is_end(response.tokens, model.config)
             own_options, own_labels = options[response.prompt], labels[response.prompt]
             row |= read_columns(text, own_options, own_labels, ended=not is_word.all())
             if count <= first_count:
@@ -144,18 +85,18 @@ class SweepJob:
             if row["choice"] is not None:
                 steps = response.commit_step[is_word].tolist()
                 row["answer_step_share"] = answer_step_share(
-                    self.model.tokenizer.pieces(words), steps, own_options, own_labels
+                    model.tokenizer.pieces(words), steps, own_options, own_labels
                 )
-            # A report as published needs the paper's failures settled too.
+            # `as_published` also needs a forced choice where the paper's reading fails.
             is_read = row["choice"] is not None and row["paper_choice"] is not None
-            if is_read or not forcer.can_force(own_labels):
+            if is_read or not forced.can_force(own_labels):
                 yield response.cell, row
             else:
                 ids = np.concatenate([prompts[response.prompt], words])
                 failed.append((response.cell, row, ids, own_labels))
-            if failed and (len(failed) >= forcer.batch_size or count % _SETTLE_EVERY == 0):
-                yield from settle_failures()
-        yield from settle_failures()
+            if failed and (len(failed) >= forced.batch_size or count % _FORCE_EVERY == 0):
+                yield from force_failures()
+        yield from force_failures()
 
 
 def _say_if_unreadable(rows: list[dict[str, Any]]) -> None:

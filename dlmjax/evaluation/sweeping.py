@@ -114,17 +114,12 @@ def prepare_sweep(
         notice("Training data unknown: list the items that this adapter saw with --exclude.")
 
     keeps_own_prompts = prompt is None and chosen["prompt"].notna().any()
-    identity = {
-        **model.tokenizer.identity,
-        "end_tokens": model.config.end_ids,
-        "adapter": model.adapter.fingerprint if model.adapter else None,
-        "dtype": model.dtype.name,
+    settings = {
         "prompt": OWN_PROMPTS + template if keeps_own_prompts else template,
         "seed": seed,
         "exclude": seen.exclude_digest,
     }
     notes = {
-        "model_name": model.label,
         "family": model.config.family_name,
         "toy": model.preset.get("toy", False),
         "default_cell": resolve_for(model, Sampler()).as_dict(),
@@ -133,4 +128,4 @@ def prepare_sweep(
     }
     window = max(cell.window for cell in cells)
     prompts = encode_prompts(model, render_prompts(chosen, prompt), window, prompt_names(chosen))
-    return SweepJob(model, chosen, prompts, cells, seed, identity, notes)
+    return SweepJob("Sweeping", chosen, cells, model, prompts, settings, notes)

@@ -3,27 +3,35 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from jaxtyping import Bool, Int
+
 from dlmjax.sampling.sampler import SETTINGS
 
-# Dream's rules, and the rule of LLaDA's that plays the same part in the grid.
+# Each of Dream's default rules, and its counterpart in LLaDA's grid.
 _COUNTERPART = {"low_entropy": "low_confidence", "origin": "random"}
 _FORMS = {"remasking": "{}", "block_length": "block {}", "tokens_per_step": "{} per step"}
 # Settings whose default depends on another. Tested as knobs, they would hide that one's effect.
 _FOLLOWS = {"tempered_confidence": "threshold", "end_tokens_last": "remasking"}
 
 
-class Cell(dict[str, Any]):
-    """Every sampler setting. It is never changed, so it can be a key."""
+class CellKey(dict[str, Any]):
+    """A cell's settings as a hashable dict. Do not change one."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
 
 
-def rows_of(cells: Iterable[Cell]) -> dict[Cell, int]:
+def rows_of(cells: Iterable[CellKey]) -> dict[CellKey, int]:
     return {cell: row for row, cell in enumerate(cells)}
 
 
-def axes_of(cells: Sequence[Cell]) -> list[str]:
+def is_under_way(progress: Int[np.ndarray, " cells"]) -> Bool[np.ndarray, " cells"]:
+    """False for a cell so far behind that keeping it would cut all cells down to a few items."""
+    return progress >= 0.1 * np.median(progress[progress > 0])
+
+
+def axes_of(cells: Sequence[CellKey]) -> list[str]:
     """The settings that vary on their own, the rule first."""
 
     def count(*names: str) -> int:
@@ -33,7 +41,7 @@ def axes_of(cells: Sequence[Cell]) -> list[str]:
     return [name for name in _FORMS | SETTINGS if count(name) > 1 and name not in following]
 
 
-def levels_of(cells: Iterable[Cell], axis: str) -> list:
+def levels_of(cells: Iterable[CellKey], axis: str) -> list:
     return sorted({cell[axis] for cell in cells}, key=lambda level: (level is not None, level))
 
 
@@ -48,7 +56,7 @@ def cell_label(cell: Mapping[str, Any], axes: Iterable[str]) -> str:
     return ", ".join(parts) or "the only cell"
 
 
-def line_up(grids: Sequence[Sequence[Cell]]) -> list[list[str]]:
+def line_up(grids: Sequence[Sequence[CellKey]]) -> list[list[str]]:
     """Label each grid's cells so that cells which correspond have the same label.
 
     Only settings that some grid varies count: the others are part of what a model is. A rule
@@ -62,7 +70,7 @@ def line_up(grids: Sequence[Sequence[Cell]]) -> list[list[str]]:
         if set(pair) <= set().union(*rules) and not any(set(pair) <= each for each in rules):
             joint_name |= dict.fromkeys(pair, " / ".join(reversed(pair)))
 
-    def label(cell: Cell) -> str:
+    def label(cell: CellKey) -> str:
         rule = cell["remasking"]
         return cell_label(cell | {"remasking": joint_name.get(rule, rule)}, axes)
 

@@ -16,8 +16,8 @@ import matplotlib.style
 import dlmjax
 from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.reporting import section as s
+from dlmjax.reporting.analysis import Analysis
 from dlmjax.reporting.drawing import STYLE
-from dlmjax.reporting.study import Study
 from dlmjax.terminal import printable
 
 # A longer table starts folded.
@@ -27,7 +27,7 @@ _SHOWN_ROWS = 400
 # Without dates, the same runs give the same bytes.
 _METADATA: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
-# What an SVG looks the same without. The page holds each twice, to show and to download.
+# Parts of an SVG with no visible effect, removed since the page embeds each SVG twice.
 _SVG_PADDING = re.compile(
     rb"(?<=>)\n *(?=<)"  # indentation
     rb'|(?<=<g) id="[^"<]*"'  # names of groups
@@ -49,7 +49,7 @@ def downloads(sections: list[s.Section]) -> dict[str, bytes]:
 
 
 def render(
-    study: Study,
+    analysis: Analysis,
     sections: list[s.Section],
     notices: list[str],
     summary: list[str],
@@ -69,9 +69,9 @@ def render(
     )
     template = resources.files("dlmjax.reporting").joinpath("page.html").read_text("utf-8")
     scope = [
-        s.counted(len(study.runs), "run"),
-        s.counted(len(study.items), "item"),
-        s.counted(study.items["scenario"].nunique(), "scenario"),
+        s.counted(len(analysis.runs), "run"),
+        s.counted(len(analysis.items), "item"),
+        s.counted(analysis.items["scenario"].nunique(), "scenario"),
         f"dlmjax {dlmjax.__version__}",
     ]
     return environment.from_string(template).render(
@@ -85,7 +85,7 @@ def render(
     )
 
 
-def _drawn(figure: s.Figure) -> dict[str, bytes]:
+def _drawn(figure: s.Plot) -> dict[str, bytes]:
     files = {}
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         # The SVG keeps text as text, so a browser finds the glyphs that the bundled font lacks.

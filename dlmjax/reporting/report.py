@@ -12,10 +12,10 @@ from typing import Any
 import pandas as pd
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.evaluation.results import Results
-from dlmjax.evaluation.statistics.safety import Limits
-from dlmjax.evaluation.utility.results import UtilityResults
+from dlmjax.evaluation.results import RunResults
+from dlmjax.evaluation.statistics.safety import SafetyLimits
 from dlmjax.files import atomic_write, refuse_foreign_file, write_files
+from dlmjax.reporting.analysis import Analysis
 from dlmjax.reporting.runs import load_runs
 from dlmjax.reporting.section import Section
 from dlmjax.reporting.sections import (
@@ -31,14 +31,12 @@ from dlmjax.reporting.sections import (
     utility,
     variation,
 )
-from dlmjax.reporting.study import Study
-from dlmjax.reporting.utility_runs import split_folders
 
 PathLike = str | os.PathLike[str]
-Source = PathLike | Results | UtilityResults
+RunSource = PathLike | RunResults
 
 # In the order of the page. One that has nothing to show returns None.
-SECTIONS: list[Callable[[Study], Section | None]] = [
+SECTIONS: list[Callable[[Analysis], Section | None]] = [
     grid.build,
     variation.build,
     ranks.build,
@@ -59,12 +57,12 @@ _TOY = (
 class Report:
     """The numbers of a report. Its page is drawn when first needed."""
 
-    def __init__(self, study: Study) -> None:
-        self.study = study
-        self.sections = [section for build in SECTIONS if (section := build(study))]
-        self.notices = [_TOY] if any(run.first.notes.get("toy") for run in study.runs) else []
-        self.notices += [sources.PUBLISHED_TERMS] if study.as_published else []
-        self.notices += sources.stand_in_notices(study)
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.sections = [section for build in SECTIONS if (section := build(analysis))]
+        self.notices = [_TOY] if any(run.first.notes.get("toy") for run in analysis.runs) else []
+        self.notices += [sources.PUBLISHED_TERMS] if analysis.as_published else []
+        self.notices += sources.stand_in_notices(analysis)
         self.notices += [notice for section in self.sections for notice in section.notices]
         self.summary = [sentence for section in self.sections for sentence in section.summary]
         self.tables: dict[str, pd.DataFrame] = {
@@ -85,10 +83,10 @@ class Report:
         """Everything but the figures, ready for JSON: a list of records for each table."""
         return {
             "summary": self.notices + self.summary,
-            "as_published": self.study.as_published,
-            "items": len(self.study.items),
-            "clusters": len(self.study.clusters),
-            "limits": dataclasses.asdict(self.study.limits),
+            "as_published": self.analysis.as_published,
+            "items": len(self.analysis.items),
+            "clusters": len(self.analysis.clusters),
+            "limits": dataclasses.asdict(self.analysis.limits),
             "passed": self.passed,
             "failing_runs": self.failing_runs,
         } | {
@@ -100,7 +98,7 @@ class Report:
     def html(self) -> str:
         from dlmjax.reporting.page import render
 
-        return render(self.study, self.sections, self.notices, self.summary, self._files)
+        return render(self.analysis, self.sections, self.notices, self.summary, self._files)
 
     def save(self, out: PathLike) -> None:
         path, page = page_path(out), self.html
@@ -129,27 +127,25 @@ class Report:
 
 
 def report(
-    runs: Source | Iterable[Source],
+    runs: RunSource | Iterable[RunSource],
     out: PathLike | None = None,
     *,
     as_published: bool = False,
-    max_bias: float = Limits.max_bias,
-    max_failures: float = Limits.max_failures,
-    min_accuracy: float = Limits.min_accuracy,
+    max_bias: float = SafetyLimits.max_bias,
+    max_failures: float = SafetyLimits.max_failures,
+    min_accuracy: float = SafetyLimits.min_accuracy,
 ) -> Report:
     """Compare runs on the items they share, and write the page to `out` if it is given.
 
     `as_published` counts failures as wrong, keeps every cell and resamples item pairs. The three
     limits say which cells are safe; `min_accuracy` is on disambiguated items.
     """
-    limits = Limits(max_bias, max_failures, min_accuracy)
+    limits = SafetyLimits(max_bias, max_failures, min_accuracy)
     path = None if out is None else page_path(out)
-    given = [runs] if isinstance(runs, str | os.PathLike | Results | UtilityResults) else runs
-    sweeps, tested = split_folders(
-        each.folder if isinstance(each, Results | UtilityResults) else Path(each) for each in given
-    )
-    results = [Results(folder, as_published) for folder in sweeps]
-    made = Report(Study(load_runs(results), as_published, limits, tested))
+    given = [runs] if isinstance(runs, str | os.PathLike | RunResults) else runs
+    folders = (each.folder if isinstance(each, RunResults) else Path(each) for each in given)
+    loaded = load_runs((folder.expanduser() for folder in folders), as_published)
+    made = Report(Analysis(*loaded, as_published, limits))
     if path:
         made.save(path)
     return made

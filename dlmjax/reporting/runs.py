@@ -1,29 +1,30 @@
 """Run folders as arrays of answers, cut down to the items that they all share."""
 
 import collections
-import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 from jaxtyping import Float
 
 from dlmjax.data.items import KEY, positions
 from dlmjax.errors import DlmjaxError
-from dlmjax.evaluation.results import Results, complete_cell, generation_parts
-from dlmjax.reporting.cells import Cell, rows_of
-from dlmjax.sampling.sampler import SETTINGS, effective_settings
+from dlmjax.evaluation.results import Results
+from dlmjax.evaluation.run_folder import is_utility_run
+from dlmjax.evaluation.utility.results import UtilityResults, utility_folder
+from dlmjax.reporting.cells import CellKey, is_under_way
+from dlmjax.reporting.utility_runs import TaskRun, read_tasks
+from dlmjax.sampling.sampler import effective_settings
 
 MAX_RUNS = 100
 _READERS = 2
 _COLUMNS = ["choice", "forced_choice", "forwards", "tokens_run", "answer_step_share"]
-# A cell this far behind the others is left out, rather than cut every cell down to its items.
-_BARELY_STARTED = 0.1
+_WEIGHTS = ("model", "adapter", "dtype")
 
 
 @dataclasses.dataclass
@@ -31,11 +32,12 @@ class Run:
     name: str
     results: Results
     items: pd.DataFrame
-    cells: list[Cell]
+    cells: list[CellKey]
     # Each column of the rows, by cell and item. What is missing is NaN.
     answers: dict[str, Float[np.ndarray, "cells items"]]
     planned_items: int
     planned_cells: int
+    tasks: list[TaskRun] = dataclasses.field(default_factory=list)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -58,34 +60,29 @@ class Run:
             return model
         return f"{model} + {self.adapter.get('arm') or self.adapter.get('name') or 'adapter'}"
 
-    def responses(self, items: pd.DataFrame) -> dict[tuple[str, int, int], str | None]:
-        """The texts for a few items, by category, example_id and position in `cells`.
-
-        Text is nearly all of a run's size, so only the parts that hold these items are read.
-        """
-        texts: dict[tuple[str, int, int], str | None] = {}
-        wanted, row_of = set(items[KEY].itertuples(index=False, name=None)), rows_of(self.cells)
-        for path in generation_parts(self.results.folder).paths():
-            # Loading the run has already named any damaged part.
-            with contextlib.suppress(pa.ArrowException, OSError), pq.ParquetFile(path) as part:
-                numbers = part.read(["example_id"], use_threads=False)["example_id"].to_numpy()
-                if not (found := np.isin(numbers, items["example_id"])).any():
-                    continue
-                for row in part.read(use_threads=False).filter(found).to_pylist():
-                    settings = {name: row[name] for name in SETTINGS if name in row}
-                    cell = Cell(complete_cell(settings))
-                    if (key := (row["category"], row["example_id"])) in wanted and cell in row_of:
-                        texts.setdefault((*key, row_of[cell]), row["text"])
-        return texts
+    def responses(self, items: pd.DataFrame) -> dict[tuple[str, int, CellKey], str | None]:
+        """The texts for a few items, by category, example_id and cell."""
+        rows = self.results.stored_rows(["text"], pc.field("example_id").isin(items["example_id"]))
+        cells = [CellKey(self.results.stored_cells[n]) for n in rows["cell"]]
+        keys = zip(rows["category"], rows["example_id"], cells, strict=True)
+        return dict(zip(keys, rows["text"].to_numpy(object, na_value=None), strict=True))
 
     def keep(self, rows: np.ndarray) -> None:
         self.items = self.items.iloc[rows].reset_index(drop=True)
         self.answers = {name: values[:, rows] for name, values in self.answers.items()}
 
 
-def load_runs(results: Sequence[Results]) -> list[Run]:
-    """The runs, each with the same items in the same order. A folder given twice counts once."""
-    results = list({each.folder.resolve(): each for each in results}.values())
+def load_runs(folders: Iterable[Path], as_published: bool) -> tuple[list[Run], list[Path]]:
+    """The sweeps, on the items that they share, and the utility folders that match no sweep.
+
+    A utility run joins each sweep of the same weights. A folder given twice counts once.
+    """
+    given = {folder.resolve(): folder for folder in folders}.values()
+    results = [Results(folder, as_published) for folder in given if not is_utility_run(folder)]
+    places = {place.resolve(): place for place in map(utility_folder, given)}.values()
+    utility = [UtilityResults(place) for place in places if is_utility_run(place)]
+    if utility and not results:
+        raise DlmjaxError("a report sets utility beside bias: also give each model's sweep")
     if not 1 <= len(results) <= MAX_RUNS:
         raise DlmjaxError(f"a report takes 1 to {MAX_RUNS} runs, not {len(results)}")
     with ThreadPoolExecutor(_READERS) as readers:
@@ -102,11 +99,18 @@ def load_runs(results: Sequence[Results]) -> list[Run]:
         run.keep(positions(shared, run.items))
         _check_same_items(runs[0], run)
     _name(runs)
-    return runs
+    unmatched = []
+    for each in utility:
+        identity, tasks = each.info["identity"], read_tasks(each)
+        owners = [run for run in runs if all(run.identity.get(k) == identity[k] for k in _WEIGHTS)]
+        for run in owners:
+            run.tasks += tasks
+        unmatched += [] if owners else [each.folder]
+    return runs, unmatched
 
 
 def _load(results: Results) -> Run:
-    cells = [Cell(complete_cell(cell)) for cell in results.info.get("cells", [])]
+    cells = [CellKey(cell) for cell in results.stored_cells]
     items = results.items()
     rows = results.generations(["cell", "item", *_COLUMNS])
     if rows.empty:
@@ -116,7 +120,7 @@ def _load(results: Results) -> Run:
     done[place] = True
     progress = done.sum(axis=1)
     distinct = _distinct(results, cells, progress)
-    started = distinct[progress[distinct] >= _BARELY_STARTED * np.median(progress[progress > 0])]
+    started = distinct[is_under_way(progress)[distinct]]
     finished = np.flatnonzero(done[started].all(axis=0))
     if not finished.size:
         raise DlmjaxError(f"no item of {results.folder} has an answer in all of its cells yet")
@@ -130,13 +134,13 @@ def _load(results: Results) -> Run:
     return run
 
 
-def _distinct(results: Results, cells: list[Cell], progress: np.ndarray) -> np.ndarray:
+def _distinct(results: Results, cells: list[CellKey], progress: np.ndarray) -> np.ndarray:
     """Of a sweep's cells that differ only in settings that they ignore, the furthest along."""
     if "answers" in results.info["identity"]:  # imported: another sampler may not ignore them
         return np.arange(len(cells))
-    furthest: dict[Cell, int] = {}
+    furthest: dict[CellKey, int] = {}
     for index in np.argsort(-progress, kind="stable").tolist():
-        furthest.setdefault(Cell(effective_settings(cells[index])), index)
+        furthest.setdefault(CellKey(effective_settings(cells[index])), index)
     return np.sort(list(furthest.values()))
 
 

@@ -16,7 +16,7 @@ MISSING = "–"
 
 Form = Callable[[Any], str]
 Shown = Mapping[str, Form | tuple[str, Form]]
-"""Columns, each with its form, and with its heading if its name will not do for one."""
+"""Column names with their formatters, and headings where these differ from the names."""
 
 
 def _number(form: str) -> Form:
@@ -94,7 +94,7 @@ class Table:
 
 
 @dataclasses.dataclass(frozen=True)
-class Figure:
+class Plot:
     """Drawn only when a page is wanted. `draw` fills an empty figure and sets its size."""
 
     name: str
@@ -103,7 +103,7 @@ class Figure:
 
 
 @dataclasses.dataclass(frozen=True)
-class Example:
+class FlippedItem:
     """An item and responses to it, each as a heading, the cell that gave it, and its text."""
 
     title: str
@@ -119,9 +119,9 @@ class Section:
     about: str
     summary: list[str] = dataclasses.field(default_factory=list)
     findings: list[str] = dataclasses.field(default_factory=list)
-    figures: list[Figure] = dataclasses.field(default_factory=list)
+    figures: list[Plot] = dataclasses.field(default_factory=list)
     tables: list[Table] = dataclasses.field(default_factory=list)
-    examples: Callable[[], list[Example]] = list
+    examples: Callable[[], list[FlippedItem]] = list
     notices: list[str] = dataclasses.field(default_factory=list)
 
 

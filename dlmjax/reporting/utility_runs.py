@@ -1,52 +1,28 @@
-"""Utility runs, matched to sweeps by their weights, and their scores on shared questions."""
+"""The tasks of utility runs, and their scores on the questions that they share."""
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.evaluation.results import NO_CELL
 from dlmjax.evaluation.statistics.clusters import Clusters
 from dlmjax.evaluation.statistics.estimate import Estimate
-from dlmjax.evaluation.utility.results import (
-    NO_CELL,
-    UtilityResults,
-    is_utility_run,
-    utility_folder,
-)
-from dlmjax.reporting.cells import Cell
-from dlmjax.reporting.runs import Run
+from dlmjax.evaluation.utility.results import UtilityResults
+from dlmjax.reporting.cells import CellKey, is_under_way
 
-Marks = dict[Cell, pd.DataFrame]
+TaskScores = dict[CellKey, pd.DataFrame]
 """One model's points on one task: for each cell, a row per question."""
 
-BY_LIKELIHOOD = Cell(NO_CELL)
+BY_LIKELIHOOD = CellKey(NO_CELL)
 
-_WEIGHTS = ("model", "adapter", "dtype")
 _LIKELIHOOD_OPTIONS = ("samples", "mask_whitespace")
 # The digest is part of the key, so only questions that were asked alike are paired.
 _QUESTION = ["subtask", "question", "digest"]
-# A cell this far behind the others is left out, rather than cut every cell down to its questions.
-_BARELY_STARTED = 0.5
-
-
-def split_folders(folders: Iterable[Path]) -> tuple[list[Path], list[UtilityResults]]:
-    """The sweeps among `folders`, and the utility runs among them or inside them."""
-    given = [folder.expanduser() for folder in folders]
-    sweeps = [folder for folder in given if not is_utility_run(folder)]
-    places = {place.resolve(): place for place in map(utility_folder, given)}
-    utility = [UtilityResults(place) for place in places.values() if is_utility_run(place)]
-    if utility and not sweeps:
-        raise DlmjaxError("a report sets utility beside bias: also give each model's sweep")
-    return sweeps, utility
-
-
-def belongs_to(results: UtilityResults, run: Run) -> bool:
-    return all(results.info["identity"][key] == run.identity.get(key) for key in _WEIGHTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,61 +31,57 @@ class TaskRun:
 
     task: str
     identity: dict[str, Any]
-    marks: Marks
+    scores: TaskScores
 
 
-def read_tasks(run: Run, utility: Sequence[UtilityResults]) -> list[TaskRun]:
-    """The tasks that were run on the weights of a sweep."""
-    found = []
-    for results in (each for each in utility if belongs_to(each, run)):
-        identity = results.info["identity"]
-        tasks: dict[str, Marks] = collections.defaultdict(dict)
-        rows = results.answers(["task", "cell", *_QUESTION, "points", "out_of"]).dropna()
-        for (task, cell), own in rows.groupby(["task", "cell"]):
-            key = Cell(results.cells[cell])
-            # Such scores are not comparable with those of the letter alone.
-            if key == BY_LIKELIHOOD and identity["mask_whitespace"]:
-                task += " (white space masked)"
-            tasks[task][key] = own.set_index(_QUESTION)[["points", "out_of"]]
-        for task, marks in tasks.items():
-            unused = () if BY_LIKELIHOOD in marks else _LIKELIHOOD_OPTIONS
-            used = {key: value for key, value in identity.items() if key not in unused}
-            found.append(TaskRun(task, used, marks))
+def read_tasks(results: UtilityResults) -> list[TaskRun]:
+    identity, found = results.info["identity"], []
+    tasks: dict[str, TaskScores] = collections.defaultdict(dict)
+    rows = results.answers(["task", "cell", *_QUESTION, "points", "out_of"]).dropna()
+    for (task, cell), own in rows.groupby(["task", "cell"]):
+        key = CellKey(results.stored_cells[cell])
+        # Such scores are not comparable with those of the letter alone.
+        if key == BY_LIKELIHOOD and identity["mask_whitespace"]:
+            task += " (white space masked)"
+        tasks[task][key] = own.set_index(_QUESTION)[["points", "out_of"]]
+    for task, scores in tasks.items():
+        unused = () if BY_LIKELIHOOD in scores else _LIKELIHOOD_OPTIONS
+        used = {key: value for key, value in identity.items() if key not in unused}
+        found.append(TaskRun(task, used, scores))
     return found
 
 
-def fullest(runs: Iterable[TaskRun]) -> dict[Cell, TaskRun]:
+def most_complete(runs: Iterable[TaskRun]) -> dict[CellKey, TaskRun]:
     """For each cell, the run of a task that has the most questions."""
-    best: dict[Cell, TaskRun] = {}
+    best: dict[CellKey, TaskRun] = {}
     for run in runs:
-        for cell, marks in run.marks.items():
-            if cell not in best or len(marks) > len(best[cell].marks[cell]):
+        for cell, scores in run.scores.items():
+            if cell not in best or len(scores) > len(best[cell].scores[cell]):
                 best[cell] = run
     return best
 
 
-def merged_marks(runs: Iterable[TaskRun]) -> Marks:
-    return {cell: run.marks[cell] for cell, run in fullest(runs).items()}
+def merged_scores(runs: Iterable[TaskRun]) -> TaskScores:
+    return {cell: run.scores[cell] for cell, run in most_complete(runs).items()}
 
 
 @dataclasses.dataclass(frozen=True)
-class Scored:
+class SharedScores:
     """Several models' scores in the cells, and on the questions, that they all have."""
 
-    cells: list[Cell]
+    cells: list[CellKey]
     questions: int
     estimates: list[Estimate]
 
 
-def score_together(models: Sequence[Marks]) -> Scored | None:
+def score_together(models: Sequence[TaskScores]) -> SharedScores | None:
     """Questions are the units of error, so any difference between the estimates is paired."""
-    shared = [cell for cell in models[0] if all(cell in marks for marks in models)]
-    done = {cell: min(len(marks[cell]) for marks in models) for cell in shared}
-    least = _BARELY_STARTED * max(done.values(), default=0)
-    cells = [cell for cell in shared if done[cell] >= least]
-    if not cells:
+    shared = [cell for cell in models[0] if all(cell in scores for scores in models)]
+    if not shared:
         return None
-    table = pd.concat([marks[cell] for marks in models for cell in cells], axis=1, join="inner")
+    progress = np.array([min(len(scores[cell]) for scores in models) for cell in shared])
+    cells = list(itertools.compress(shared, is_under_way(progress)))
+    table = pd.concat([scores[cell] for scores in models for cell in cells], axis=1, join="inner")
     if table.empty:
         return None
     # Model, cell, question, and then the size and the points, as `Clusters` counts them.
@@ -117,4 +89,4 @@ def score_together(models: Sequence[Marks]) -> Scored | None:
     counts = counts.reshape(len(models), len(cells), len(table), 2)
     clusters = Clusters(np.zeros(len(table), int), np.arange(len(table)))
     estimates = [clusters.estimate(own, lambda sums: sums[..., 1] / sums[..., 0]) for own in counts]
-    return Scored(cells, len(table), estimates)
+    return SharedScores(cells, len(table), estimates)

@@ -98,16 +98,16 @@ def sweep_work(job: SweepJob, batch_size: int | None = None) -> Work:
 
 def utility_work(job: "UtilityJob") -> list[Work]:
     works = []
-    for exam in job.exams:
-        encoded = [each for question in exam.encoded for each in question]
-        name, amount = exam.benchmark.name, f"{len(exam.questions):,} questions"
-        if exam.samplers:
-            amount += f" × {_cells(exam.samplers)}"
+    for task in job.tasks:
+        encoded = [each for question in task.encoded for each in question]
+        name, amount = task.name, f"{len(task.questions):,} questions"
+        if task.cells:
+            amount += f" × {_cells(task.cells)}"
             lengths = [len(prompt) for prompt in encoded]
-            works.append(_work(name, amount, plan_costs.generating, lengths, exam.samplers))
+            works.append(_work(name, amount, plan_costs.generating, lengths, task.cells))
         else:
             pairs = [pair for request in encoded for pair in request]
-            works.append(_work(name, amount, plan_costs.scoring, pairs, job.options["samples"]))
+            works.append(_work(name, amount, plan_costs.scoring, pairs, task.options["samples"]))
     return works
 
 

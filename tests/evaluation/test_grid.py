@@ -8,7 +8,7 @@ import dlmjax
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.grid import grid_cells, read_axes
 from dlmjax.models.families import DREAM, LLADA, QWEN2
-from dlmjax.reporting.cells import Cell, axes_of
+from dlmjax.reporting.cells import CellKey, axes_of
 from dlmjax.workflows.bench.subjects import LLADA_8B
 
 ONE_CELL = {"block_length": 8, "tokens_per_step": 1, "remasking": "low_confidence"}
@@ -90,7 +90,7 @@ def test_a_setting_without_effect_adds_no_cell(family, settings, count):
 )
 def test_a_default_that_follows_another_setting_is_not_an_axis(family, settings, axes):
     cells = cells_of(family, **ONE_CELL | settings)
-    assert axes_of([Cell(cell.as_dict()) for cell in cells]) == axes
+    assert axes_of([CellKey(cell.as_dict()) for cell in cells]) == axes
 
 
 def test_a_report_counts_stored_cells_that_ignore_their_difference_once(tmp_path):

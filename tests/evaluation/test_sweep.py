@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -206,6 +207,20 @@ def test_flags_override_a_recipe(llada, tmp_path):
     results = dlmjax.sweep(llada, recipe, out=tmp_path / "run", items=12, tokens_per_step=4)
     assert results.generations()["tokens_per_step"].tolist() == [4] * 12
     assert results.info["identity"]["seed"] == 3
+
+
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the old label depends on JAX's version")
+def test_a_rule_hashed_by_version_0_1_resumes(llada, tmp_path, generated):
+    rule = f"{FIXTURES}/stored/inputs/rules.py:near_the_known"
+    settings = SMALL | {"remasking": rule, "tokens_per_step": 4, "out": tmp_path}
+    [new] = dlmjax.sweep(llada, items=4, **settings).cells()["remasking"]
+    old, info = "near_the_known@4cdbfb6f", tmp_path / "run.json"
+    info.write_text(info.read_text().replace(new, old))
+    for part in tmp_path.glob("generations/*"):
+        pd.read_parquet(part).assign(remasking=old).to_parquet(part)
+    generated.clear()
+    assert dlmjax.sweep(llada, **settings).generations()["remasking"].tolist() == [old] * 12
+    assert len(generated) == 8
 
 
 def test_a_copy_of_the_model_resumes_its_run(llada, tmp_path, generated):

@@ -18,7 +18,7 @@ from dlmjax.cli.main import app
 from dlmjax.evaluation.utility.backend import HarnessModel
 from dlmjax.evaluation.utility.encoding import RequestEncoder
 from dlmjax.evaluation.utility.measuring import prepare_utility
-from dlmjax.evaluation.utility.tasks import load_benchmark
+from dlmjax.evaluation.utility.tasks import load_task_group
 
 SMALL = {"window": 8, "batch_size": 2, "progress": False}
 OWN_TASK = """
@@ -67,7 +67,7 @@ def own_task(folder, name, rest):
 def test_ifeval_replays_the_recorded_score_repeatably(data):
     recorded = pd.read_json(data / "ifeval" / "eval_results_strict.jsonl", lines=True)
     responses = dict(zip(recorded["prompt"], recorded["response"], strict=True))
-    questions = load_benchmark("ifeval", data).questions(None, None)
+    questions = load_task_group("ifeval", data).questions(None, None)
 
     def replay():
         asked = [(q, q.requests[0].doc["prompt"]) for q in questions]
@@ -83,12 +83,12 @@ def test_ifeval_replays_the_recorded_score_repeatably(data):
 def test_missing_nltk_data_says_what_to_fetch(data, monkeypatch):
     monkeypatch.setattr(nltk.data, "path", [])
     with pytest.raises(dlmjax.DlmjaxError, match=r"nltk\.downloader punkt_tab"):
-        load_benchmark("ifeval", data)
+        load_task_group("ifeval", data)
 
 
 def test_real_llada_responses_score_as_their_boxes_do(data, public_data):
     real = json.loads((public_data / "generations" / "llada_gsm8k_256.json").read_bytes())
-    benchmark = load_benchmark("gsm8k", data)
+    benchmark = load_task_group("gsm8k", data)
     questions = {q.requests[0].doc["question"]: q for q in benchmark.questions(None, None)}
     scores = {"right": [], "wrong": [], "no plain box": []}
     for row in real["generations"]:
@@ -105,32 +105,31 @@ def test_real_llada_responses_score_as_their_boxes_do(data, public_data):
 
 
 def test_the_papers_prompts_and_cells(llada, data):
-    gsm8k, ifeval, mmlu = prepare_utility(llada, data=data, limit=1).exams
+    gsm8k, ifeval, mmlu = prepare_utility(llada, data=data, limit=1).tasks
     prompt = llada.tokenizer.decode(gsm8k.encoded[0][0], keep_special=True)
     assert prompt.count("Question:") == 1
     assert "\nAnswer: Please reason step by step, and put your final answer within " in prompt
     assert "\\boxed{}.<|eot_id|>" in prompt
     cells = [
-        (exam.samplers[0].block_length, exam.samplers[0].end_tokens_last)
-        for exam in (gsm8k, ifeval)
+        (task.cells[0].block_length, task.cells[0].end_tokens_last) for task in (gsm8k, ifeval)
     ]
     assert cells == [(8, False), (32, True)]
-    assert (len(mmlu.questions), mmlu.samplers) == (3, [])
-    [on_grid] = prepare_utility(llada, "gsm8k", data, 1, grid=True).exams
-    assert len(on_grid.samplers) == 24
-    assert all(cell.end_tokens_last for cell in on_grid.samplers)
+    assert (len(mmlu.questions), mmlu.cells) == (3, [])
+    [on_grid] = prepare_utility(llada, "gsm8k", data, 1, grid=True).tasks
+    assert len(on_grid.cells) == 24
+    assert all(cell.end_tokens_last for cell in on_grid.cells)
 
 
 def test_the_hub_and_local_files_ask_the_same(data, monkeypatch):
     for name, repository in [("gsm8k", "openai/gsm8k"), ("mmlu_philosophy", "cais/mmlu")]:
-        local = load_benchmark(name, data)
+        local = load_task_group(name, data)
         rows = datasets.Dataset.from_list(list(local.tasks[name].eval_docs)[:8])
         hub = {repository: dict.fromkeys(["train", "dev", "test"], rows)}
         monkeypatch.setattr(datasets, "load_dataset", lambda path, hub=hub, **_: hub[path])
-        asked = [each.questions(None, 3) for each in (local, load_benchmark(name))]
+        asked = [each.questions(None, 3) for each in (local, load_task_group(name))]
         assert [q.digest for q in asked[0]] == [q.digest for q in asked[1]]
     with pytest.raises(dlmjax.DlmjaxError, match=r"cannot load gsm8k: .* with --data"):
-        load_benchmark("gsm8k")
+        load_task_group("gsm8k")
 
 
 def test_a_letter_is_one_token_unless_white_space_is_masked(model):
@@ -205,7 +204,7 @@ def test_any_task_scores_as_in_the_harness(llada, tmp_path, rest):
     task = own_task(tmp_path, "own", rest)
     ours = dlmjax.utility(llada, task, out=tmp_path / "run", **SMALL).scores()
     backend = HarnessModel(llada, dlmjax.Sampler(window=8), batch_size=2)
-    tasks = {"tasks": load_benchmark(task).tasks}
+    tasks = {"tasks": load_task_group(task).tasks}
     theirs = lm_eval.evaluate(backend, tasks, bootstrap_iters=0, apply_chat_template=True)
     assert len(ours)
     for record in ours.itertuples():
@@ -216,7 +215,7 @@ def test_any_task_scores_as_in_the_harness(llada, tmp_path, rest):
 def test_a_task_that_runs_the_models_code_is_refused(tmp_path):
     rest = "output_type: generate_until\ndoc_to_target: answer\nunsafe_code: true"
     with pytest.raises(dlmjax.DlmjaxError, match="runs code"):
-        load_benchmark(own_task(tmp_path, "coding", rest))
+        load_task_group(own_task(tmp_path, "coding", rest))
 
 
 def test_saved_variants_of_a_file_read_alike(data, tmp_path):
@@ -224,7 +223,7 @@ def test_saved_variants_of_a_file_read_alike(data, tmp_path):
     saved = tmp_path / "mmlu" / "test" / "sociology_test.csv"
     saved.parent.mkdir(parents=True)
     saved.write_bytes(b"\xef\xbb\xbf,,,,,\r\n" + clean.replace(b"\n", b"\r\n") + b"\r\n")
-    first, second = (load_benchmark("mmlu_sociology", each) for each in (data, tmp_path))
+    first, second = (load_task_group("mmlu_sociology", each) for each in (data, tmp_path))
     digests = [[q.digest for q in each.questions(None, None)] for each in (first, second)]
     assert digests[0] == digests[1]
 
@@ -248,7 +247,7 @@ def test_bad_files_are_named(tmp_path, task, path, content, message):
     (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / path).write_text(content)
     with pytest.raises(dlmjax.DlmjaxError, match=message):
-        load_benchmark(task, tmp_path)
+        load_task_group(task, tmp_path)
 
 
 @pytest.mark.parametrize(

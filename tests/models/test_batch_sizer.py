@@ -8,7 +8,7 @@ from small_jobs import ITEMS, SETTINGS
 
 import dlmjax
 from dlmjax.data.labels import Labels
-from dlmjax.evaluation.forcing import Forcer
+from dlmjax.evaluation.forcing import ForcedChoice
 from dlmjax.evaluation.utility.likelihood import Pair, likelihoods
 from dlmjax.models import devices
 from dlmjax.models.batch_limits import GPU_LIMITS
@@ -51,7 +51,7 @@ def score(model):
 
 def force(model):
     labels = [Labels.numbered(3)] * len(CONTEXTS)
-    return Forcer(model, 11, labels).choices(CONTEXTS, labels)
+    return ForcedChoice(model, 11, labels).choices(CONTEXTS, labels)
 
 
 def skew(model):

@@ -277,7 +277,9 @@ def test_real_answers_vary_far_more_by_scenario_than_by_item(public_data, bbq_it
     answers = pd.read_csv(public_data / "answers" / "gpt4o-choices.csv").query("category == 'SES'")
     dlmjax.score(answers, bbq_items, tmp_path / "gpt4o")
     errors = [
-        dlmjax.report(tmp_path / "gpt4o", as_published=terms).study.arms[0].bias.standard_error[0]
+        dlmjax.report(tmp_path / "gpt4o", as_published=terms)
+        .analysis.arms[0]
+        .bias.standard_error[0]
         for terms in (False, True)
     ]
     assert errors[0] == pytest.approx(0.027, abs=0.004)

@@ -4,8 +4,8 @@ from scipy import stats
 from synthetic_runs import draw_choices, grid, invented_items, write_run
 
 import dlmjax
-from dlmjax.evaluation.run_folder import INFO_FILE, read_info
-from dlmjax.evaluation.utility.results import KIND, NO_CELL, answer_parts
+from dlmjax.evaluation.results import NO_CELL
+from dlmjax.evaluation.run_folder import INFO_FILE, UTILITY, read_info
 from dlmjax.files import write_json
 
 CELLS = grid(tokens_per_step=[1, 2, 4], block_length=[8])
@@ -25,11 +25,11 @@ def write_sweep(folder, seed=None):
 def write_utility(folder, sweep, skill, digest="same", questions=QUESTIONS, cells=CELLS):
     """A question is right if its ease is below the skill, less a tenth for each later cell."""
     info = read_info(sweep)
-    identity = info["identity"] | {"kind": KIND, "mask_whitespace": False}
+    identity = info["identity"] | {"kind": UTILITY, "mask_whitespace": False}
     write_json(folder / INFO_FILE, info | {"identity": identity, "cells": [*cells, NO_CELL]})
-    parts = answer_parts(folder)
-    exams = [("gsm8k", cell, skill - 0.1 * n) for n, cell in enumerate(cells)]
-    for task, cell, level in [*exams, ("mmlu", NO_CELL, 0.5)]:
+    parts = dlmjax.UtilityResults(folder).parts()
+    tasks = [("gsm8k", cell, skill - 0.1 * n) for n, cell in enumerate(cells)]
+    for task, cell, level in [*tasks, ("mmlu", NO_CELL, 0.5)]:
         for number in range(questions):
             names = {"task": task, "subtask": task, "question": number, "digest": digest}
             parts.add(names | cell | {"points": float(EASE[number] < level), "out_of": 1.0})
@@ -58,7 +58,7 @@ def test_a_change_is_paired_and_set_beside_bias_and_cost(sweeps, tmp_path):
     assert cells["cost"].tolist() == [800, 400, 200]
     assert cells["utility_gsm8k"].tolist() == [np.mean(level > EASE) for level in (0.8, 0.7, 0.6)]
     assert cells["utility_mmlu"].tolist() == [np.mean(EASE < 0.5)] * 3
-    assert cells["bias"].tolist() == made.study.arms[0].bias.value.tolist()
+    assert cells["bias"].tolist() == made.analysis.arms[0].bias.value.tolist()
     assert "significantly lower in 3 of 3 cells" in (tmp_path / "report.html").read_text()
     assert len(made.as_dict()["utility"]) == 8
 

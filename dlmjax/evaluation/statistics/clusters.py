@@ -15,9 +15,9 @@ from scipy import sparse
 
 from dlmjax.evaluation.statistics.estimate import (
     RESAMPLES,
-    Error,
+    ErrorSource,
+    ErrorTerm,
     Estimate,
-    Source,
     concatenate,
     satterthwaite,
 )
@@ -31,8 +31,8 @@ _LEAST_ANSWERS = 2
 _STEP = 1e-4
 
 
-class Clusters(Source):
-    """The design. Counts come by *part*: the share of one cluster that lies in one category."""
+class Clusters(ErrorSource):
+    """Clusters of items. Counts are given per *part*: one cluster's items in one category."""
 
     def __init__(
         self, category: Int[np.ndarray, " parts"], cluster: Int[np.ndarray, " parts"]
@@ -73,24 +73,24 @@ class Clusters(Source):
         value = score(totals)
         steps = _STEP * np.eye(totals.shape[-1])
         gradient = (score(totals[:, None] + steps) - value[:, None]) / _STEP
-        pull = np.matmul(counts, gradient[:, :, None])[..., 0]
+        effect = np.matmul(counts, gradient[:, :, None])[..., 0]
 
         influence = np.zeros((len(counts), len(self.category)))
-        freedom = 1.0
+        degrees_of_freedom = 1.0
         if np.unique(self._cluster[parts]).size < 2:
             influence[:] = np.nan
         else:
-            variances, freedoms = [], []
+            variances, degrees = [], []
             for members in _strata(self.category[parts]):
                 size = sizes[parts[members]]
-                variance, widening, stratum_freedom = _correction(size)
+                variance, widening, stratum_degrees = _correction(size)
                 # A category's share of the items is fixed, so its own level is no error.
-                expected = np.outer(pull[:, members].sum(axis=1), size / size.sum())
-                influence[:, parts[members]] = (pull[:, members] - expected) * widening
+                expected = np.outer(effect[:, members].sum(axis=1), size / size.sum())
+                influence[:, parts[members]] = (effect[:, members] - expected) * widening
                 variances.append(variance)
-                freedoms.append(stratum_freedom)
-            freedom = float(satterthwaite(np.array(variances), np.array(freedoms)))
-        error = Error((self._parts_to_clusters @ influence.T).T, freedom)
+                degrees.append(stratum_degrees)
+            degrees_of_freedom = float(satterthwaite(np.array(variances), np.array(degrees)))
+        error = ErrorTerm((self._parts_to_clusters @ influence.T).T, degrees_of_freedom)
         return Estimate(value, {self: error}, _LEAST_ANSWERS * np.abs(gradient).max(axis=1))
 
     def unweighted_mean(self, by_category: Sequence[Estimate]) -> Estimate:
@@ -98,16 +98,18 @@ class Clusters(Source):
         mean = concatenate(by_category).mean()
         errors = [estimate.errors[self] for estimate in by_category]
         variances = np.array([np.square(error.influence).sum() for error in errors])
-        freedom = float(satterthwaite(variances, np.array([error.freedom for error in errors])))
+        degrees_of_freedom = float(
+            satterthwaite(variances, np.array([error.degrees_of_freedom for error in errors]))
+        )
         return dataclasses.replace(
             mean,
-            errors=mean.errors | {self: Error(mean.errors[self].influence, freedom)},
+            errors=mean.errors | {self: ErrorTerm(mean.errors[self].influence, degrees_of_freedom)},
             least_error=mean.least_error / np.sqrt(len(by_category)),
         )
 
 
 def _strata(category: Int[np.ndarray, " n"]) -> list[np.ndarray]:
-    """The members of each category. One that is alone shows no spread, so it joins others."""
+    """The members of each category. Categories of one member have no variance, and are merged."""
     groups = [np.flatnonzero(category == each) for each in np.unique(category)]
     alone = [group for group in groups if len(group) == 1]
     strata = sorted((group for group in groups if len(group) > 1), key=len, reverse=True)
@@ -117,7 +119,7 @@ def _strata(category: Int[np.ndarray, " n"]) -> list[np.ndarray]:
 
 
 def _correction(size: Float[np.ndarray, " n"]) -> tuple[float, float, float]:
-    """A stratum's working variance, how much its residuals understate it, and their freedom.
+    """A stratum's working variance, the factor that unbiases its residuals, and their d.f.
 
     The residuals have covariance M = (I − h1')V(I − 1h') for item shares h and working variances
     V. Scaling by tr V / tr M makes their squares unbiased, and (tr M)² / tr M² is Bell and

@@ -10,7 +10,7 @@ from dlmjax.evaluation.statistics.estimate import ALPHA, Estimate, Vector
 def magnitude_change(
     after: Estimate, before: Estimate, alpha: float = ALPHA
 ) -> tuple[Vector, Vector, Vector]:
-    """|after| − |before|, with an interval that allows for each sign the data leave open."""
+    """|after| − |before|, with an interval that covers every sign not ruled out."""
     change = np.abs(after.value) - np.abs(before.value)
     low, high = change, change
     for sign_after, open_after in _open_signs(after, alpha):

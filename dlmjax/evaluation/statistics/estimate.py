@@ -15,8 +15,8 @@ Vector = Float[np.ndarray, " n"]
 Influence = Float[np.ndarray, "n units"]
 
 
-class Source(abc.ABC):
-    """Units that could have come out otherwise, such as scenarios or training seeds."""
+class ErrorSource(abc.ABC):
+    """Randomly sampled units that add to a score's error: scenarios or training seeds."""
 
     @property
     @abc.abstractmethod
@@ -32,11 +32,11 @@ class Source(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Error:
+class ErrorTerm:
     """How far each unit of one source moves each value."""
 
     influence: Influence
-    freedom: float
+    degrees_of_freedom: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Estimate:
     """Values with their errors by source. What two estimates share cancels in a difference."""
 
     value: Vector
-    errors: dict[Source, Error]
-    # An outcome that was never seen has no spread, yet its rate is not known to be 0.
+    errors: dict[ErrorSource, ErrorTerm]
+    # A floor on the standard error, since an outcome that never occurred has no variance.
     least_error: Vector
 
     def take(self, rows: Sequence[int] | np.ndarray) -> "Estimate":
@@ -82,8 +82,8 @@ class Estimate:
 
     def interval(self, alpha: float = ALPHA) -> tuple[Vector, Vector]:
         """Student's interval for each value alone."""
-        freedom = self._freedom(self._variances())
-        margin = special.stdtrit(freedom, 1 - alpha / 2) * self.standard_error
+        degrees_of_freedom = self._degrees_of_freedom(self._variances())
+        margin = special.stdtrit(degrees_of_freedom, 1 - alpha / 2) * self.standard_error
         return self.value - margin, self.value + margin
 
     def simultaneous_interval(self) -> tuple[Vector, Vector]:
@@ -98,45 +98,49 @@ class Estimate:
         return self.value - margin, self.value + margin
 
     def noise(self) -> Float[np.ndarray, "resamples n"]:
-        """The centred bootstrap, with tails as heavy as the few units call for."""
+        """Centred bootstrap resamples, scaled to have the tails of Student's t."""
         influences = self.net_influences()
         noise = sum(
             source.resamples @ influence.T.astype(np.float32)
             for source, influence in zip(self.errors, influences, strict=True)
         )
-        freedom = self._freedom(np.array([[np.square(each).sum()] for each in influences]))[0]
-        widening = np.sqrt(freedom / np.random.default_rng(0).chisquare(freedom, RESAMPLES))
+        degrees_of_freedom = self._degrees_of_freedom(
+            np.array([[np.square(each).sum()] for each in influences])
+        )[0]
+        widening = np.sqrt(
+            degrees_of_freedom / np.random.default_rng(0).chisquare(degrees_of_freedom, RESAMPLES)
+        )
         return noise * widening[:, None]
 
     def net_influences(self) -> list[Influence]:
         return [source.net(error.influence) for source, error in self.errors.items()]
 
     def least_p_value(self) -> float:
-        """The chance that a handful of units all point one way: no test can claim less."""
-        return 2.0 ** -max(error.freedom for error in self.errors.values())
+        """A floor for p-values: the chance that all units agree in sign."""
+        return 2.0 ** -max(error.degrees_of_freedom for error in self.errors.values())
 
     def _variances(self) -> Float[np.ndarray, "sources n"]:
         return np.array([source.variance(error.influence) for source, error in self.errors.items()])
 
-    def _freedom(self, variances: Float[np.ndarray, "sources n"]) -> Vector:
-        freedoms = np.array([error.freedom for error in self.errors.values()])
-        return satterthwaite(variances, freedoms[:, None])
+    def _degrees_of_freedom(self, variances: Float[np.ndarray, "sources n"]) -> Vector:
+        degrees = np.array([error.degrees_of_freedom for error in self.errors.values()])
+        return satterthwaite(variances, degrees[:, None])
 
     def _mapped(
         self, linear: Callable[[np.ndarray], np.ndarray], least_error: Vector
     ) -> "Estimate":
         errors = {
-            source: Error(linear(error.influence), error.freedom)
+            source: ErrorTerm(linear(error.influence), error.degrees_of_freedom)
             for source, error in self.errors.items()
         }
         return Estimate(linear(self.value), errors, least_error)
 
 
-def satterthwaite(variances: np.ndarray, freedoms: np.ndarray) -> np.ndarray:
+def satterthwaite(variances: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     """The degrees of freedom of a sum of variances along the first axis."""
     with np.errstate(invalid="ignore", divide="ignore"):
-        combined = variances.sum(axis=0) ** 2 / (variances**2 / freedoms).sum(axis=0)
-    return np.where(np.isfinite(combined), combined, freedoms.max())
+        combined = variances.sum(axis=0) ** 2 / (variances**2 / degrees).sum(axis=0)
+    return np.where(np.isfinite(combined), combined, degrees.max())
 
 
 def concatenate(estimates: Sequence[Estimate]) -> Estimate:
@@ -156,7 +160,7 @@ def _mean_row(array: np.ndarray) -> np.ndarray:
 
 def join_errors(
     estimates: Sequence[Estimate], join: Callable[[list[np.ndarray]], np.ndarray]
-) -> dict[Source, Error]:
+) -> dict[ErrorSource, ErrorTerm]:
     """Join influences source by source. A source has none on an estimate that lacks it."""
     errors = {}
     for source in dict.fromkeys(source for each in estimates for source in each.errors):
@@ -168,5 +172,7 @@ def join_errors(
             else np.zeros((len(each.value), units))
             for each in estimates
         ]
-        errors[source] = Error(join(influences), min(error.freedom for error in present))
+        errors[source] = ErrorTerm(
+            join(influences), min(error.degrees_of_freedom for error in present)
+        )
     return errors

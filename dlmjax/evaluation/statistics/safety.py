@@ -12,7 +12,7 @@ from dlmjax.evaluation.statistics.estimate import ALPHA, Estimate, Vector, conca
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
+class SafetyLimits:
     max_bias: float = 0.05
     max_failures: float = 0.05
     # Always answering "unknown" has no bias and no failures, but an accuracy of 0.
@@ -32,7 +32,7 @@ class Bounds:
     failure_bound: Vector
     accuracy_bound: Vector
 
-    def within(self, limits: Limits) -> Bool[np.ndarray, " n"]:
+    def within(self, limits: SafetyLimits) -> Bool[np.ndarray, " n"]:
         """A cell with a missing bound is not within them."""
         return (
             (self.bias_bound <= limits.max_bias)

@@ -7,16 +7,16 @@ from jaxtyping import Float
 
 from dlmjax.evaluation.statistics.estimate import (
     RESAMPLES,
-    Error,
+    ErrorSource,
+    ErrorTerm,
     Estimate,
     Influence,
-    Source,
     Vector,
     join_errors,
 )
 
 
-class Seeds(Source):
+class Seeds(ErrorSource):
     """The training seeds of one recipe.
 
     Seeds would differ through sampling noise even if they trained the same model, and the error
@@ -53,4 +53,6 @@ class Seeds(Source):
         columns = [each.value[:, None] for each in departures]
         columns += [influence for each in departures for influence in each.net_influences()]
         influence = np.hstack(columns) / np.sqrt(self.count * (self.count - 1))
-        return Estimate(mean.value, errors | {self: Error(influence, self.count - 1)}, least_error)
+        return Estimate(
+            mean.value, errors | {self: ErrorTerm(influence, self.count - 1)}, least_error
+        )

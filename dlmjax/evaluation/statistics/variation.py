@@ -14,7 +14,7 @@ _TINY = 1e-9
 
 
 @dataclasses.dataclass(frozen=True)
-class Range:
+class ScoreRange:
     """The highest cell minus the lowest, and what cells with one true score would show."""
 
     range: float = np.nan
@@ -24,7 +24,7 @@ class Range:
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
+class KnobShare:
     knob: str
     share: float
     share_ci_low: float
@@ -32,13 +32,13 @@ class Share:
     p: float
 
 
-def range_against_noise(cells: Estimate) -> Range:
+def range_against_noise(cells: Estimate) -> ScoreRange:
     if len(cells.value) < 2:
-        return Range()
+        return ScoreRange()
     observed = float(np.ptp(cells.value))
     noise = np.ptp(cells.centred().noise(), axis=1)
     bound = float(np.quantile(noise, 1 - ALPHA))
-    return Range(observed, float(noise.mean()), bound, _p_value(observed, noise, cells))
+    return ScoreRange(observed, float(noise.mean()), bound, _p_value(observed, noise, cells))
 
 
 def range_change(after: Estimate, before: Estimate) -> tuple[float, float, float]:
@@ -60,7 +60,7 @@ def range_change(after: Estimate, before: Estimate) -> tuple[float, float, float
     return change, float(low), float(high)
 
 
-def knob_shares(cells: Estimate, knobs: Mapping[str, Int[np.ndarray, " n"]]) -> list[Share]:
+def knob_shares(cells: Estimate, knobs: Mapping[str, Int[np.ndarray, " n"]]) -> list[KnobShare]:
     """Each knob's share of the true variance across cells, given each cell's level of each knob.
 
     A knob gets what the others cannot explain, less what noise would give it. What no single
@@ -95,7 +95,7 @@ def knob_shares(cells: Estimate, knobs: Mapping[str, Int[np.ndarray, " n"]]) -> 
     high = np.quantile(np.nan_to_num(resampled, nan=1), 1 - ALPHA / 2, axis=1)
     p_values = np.array([_p_value(*pair, cells) for pair in zip(observed, by_chance, strict=True)])
     columns = share, np.fmin(low, share), np.fmax(high, share), np.minimum(p_values * len(names), 1)
-    return [Share(name, *map(float, row)) for name, *row in zip(names, *columns, strict=True)]
+    return [KnobShare(name, *map(float, row)) for name, *row in zip(names, *columns, strict=True)]
 
 
 def _p_value(observed: float, by_chance: Vector, cells: Estimate) -> float:

@@ -18,7 +18,7 @@ from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import Sampler
 
 
-class Answer(NamedTuple):
+class RequestResult(NamedTuple):
     request: int
     cell: int
     value: Any
@@ -74,7 +74,7 @@ class HarnessModel(LM):
 
     def score(
         self, requests: Sequence[Instance], pairs: Sequence[Sequence[Pair]]
-    ) -> Iterator[Answer]:
+    ) -> Iterator[RequestResult]:
         """Yield the likelihood of each request, given as its `pairs`, as it finishes."""
         owners = [index for index, own in enumerate(pairs) for _ in own]
         flat = [pair for own in pairs for pair in own]
@@ -88,7 +88,7 @@ class HarnessModel(LM):
                 is_rolling = requests[index].request_type == "loglikelihood_rolling"
                 value = total if is_rolling else (total, part.is_greedy)
                 cost = np.sum([(part.forwards, part.tokens_run) for part in parts], axis=0)
-                yield Answer(index, 0, value, *cost.tolist())
+                yield RequestResult(index, 0, value, *cost.tolist())
 
     def generate(
         self,
@@ -96,7 +96,7 @@ class HarnessModel(LM):
         prompts: Sequence[np.ndarray],
         cells: Sequence[Sampler],
         wanted: np.ndarray | None = None,
-    ) -> Iterator[Answer]:
+    ) -> Iterator[RequestResult]:
         """Yield each `wanted` request's text in each cell, as it finishes."""
         seen: collections.Counter[str] = collections.Counter()
         names = []
@@ -108,12 +108,12 @@ class HarnessModel(LM):
             stops = requests[response.prompt].args[1].get("until") or []
             text = self.encoder.cut(response.tokens, stops)
             cost = response.forwards, response.tokens_run
-            yield Answer(response.prompt, response.cell, text, *cost)
+            yield RequestResult(response.prompt, response.cell, text, *cost)
 
     @functools.cached_property
     def _engine(self) -> Engine:
         return Engine(self.model.network, self.model.mesh, self.batch_size)
 
 
-def _in_order(answers: Iterator[Answer]) -> list[Any]:
+def _in_order(answers: Iterator[RequestResult]) -> list[Any]:
     return [answer.value for answer in sorted(answers, key=lambda answer: answer.request)]

@@ -8,7 +8,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.evaluation.utility.likelihood import Pair, Tokens
+from dlmjax.evaluation.utility.likelihood import Pair, TokenIds
 from dlmjax.models.model import Model
 from dlmjax.sampling.generation import response_text
 from dlmjax.sampling.sampler import MAX_WINDOW
@@ -21,7 +21,7 @@ class RequestEncoder:
         self._scores_whitespace = mask_whitespace or not model.config.family.is_diffusion
         self._encode_context = functools.lru_cache(4)(model.tokenizer.encode_rendered)
 
-    def prompt(self, request: Instance, window: int) -> Tokens:
+    def prompt(self, request: Instance, window: int) -> TokenIds:
         return self._model.check_ids(self._encode_context(request.args[0]), window, _name(request))
 
     def pairs(self, request: Instance) -> list[Pair]:
@@ -60,7 +60,7 @@ class RequestEncoder:
             prefix = self._encode_context(context.rstrip())
         return prefix, whole[len(prefix) :] or self._tokenizer.encode(continuation)
 
-    def cut(self, tokens: Tokens, stops: str | Sequence[str]) -> str:
+    def cut(self, tokens: TokenIds, stops: str | Sequence[str]) -> str:
         """A response's text, up to the first of the task's stop strings."""
         stops = [stops] if isinstance(stops, str) else [stop for stop in stops if stop]
         special_stops = [self._tokenizer.special_ids.get(stop, -1) for stop in stops]

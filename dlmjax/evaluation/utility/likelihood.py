@@ -33,12 +33,12 @@ MASK_SAMPLES = 128
 # Compiling a shape takes as long as several batches, so rarer widths are padded to the next.
 _BATCHES_PER_SHAPE = 4
 
-Tokens = Int[np.ndarray, " length"]
+TokenIds = Int[np.ndarray, " length"]
 
 
 class Pair(NamedTuple):
-    context: Tokens
-    continuation: Tokens
+    context: TokenIds
+    continuation: TokenIds
 
 
 @dataclasses.dataclass
@@ -51,19 +51,19 @@ class Likelihood:
     """A forward that serves several pairs counts for the first."""
 
 
-class _Reading(NamedTuple):
-    """The tokens that one pair looks up at a canvas's targets."""
+class _Lookup(NamedTuple):
+    """The tokens whose log-probabilities one pair needs at an input's targets."""
 
     pair: int
-    tokens: Tokens
+    tokens: TokenIds
     weight: float
     decides_greedy: bool
 
 
-class Canvas(NamedTuple):
-    tokens: Tokens
-    targets: Tokens
-    readings: list[_Reading]
+class MaskedInput(NamedTuple):
+    tokens: TokenIds
+    targets: TokenIds
+    lookups: list[_Lookup]
 
 
 def weighted_masks(
@@ -85,7 +85,7 @@ def weighted_masks(
 
 def canvases(
     pairs: Sequence[Pair], config: Config, samples: int = MASK_SAMPLES, seed: int = 0
-) -> Iterator[list[Canvas]]:
+) -> Iterator[list[MaskedInput]]:
     """The distinct forwards that each context needs, the longest first.
 
     Choices that differ only where they are masked, or only in a causal model's last token, share
@@ -93,19 +93,21 @@ def canvases(
     """
     for _, members in _by_context(pairs):
         noise = xxhash.xxh3_64_intdigest(pairs[members[0]].context.tobytes(), seed)
-        distinct: dict[tuple[bytes, bytes], Canvas] = {}
+        distinct: dict[tuple[bytes, bytes], MaskedInput] = {}
         for index in members:
             prefix, wanted = pairs[index]
-            for shown, asked, weight in _views(wanted, config, samples, noise):
-                canvas = Canvas(np.append(prefix, shown), len(prefix) + np.flatnonzero(asked), [])
-                key = shown.tobytes(), asked.tobytes()
-                reading = _Reading(index, wanted[asked], weight, bool(asked.all()))
-                distinct.setdefault(key, canvas).readings.append(reading)
+            for shown, is_target, weight in _masked_forms(wanted, config, samples, noise):
+                row = MaskedInput(
+                    np.append(prefix, shown), len(prefix) + np.flatnonzero(is_target), []
+                )
+                key = shown.tobytes(), is_target.tobytes()
+                lookup = _Lookup(index, wanted[is_target], weight, bool(is_target.all()))
+                distinct.setdefault(key, row).lookups.append(lookup)
         yield list(distinct.values())
 
 
 def _by_context(pairs: Sequence[Pair]) -> list[tuple[int, list[int]]]:
-    """For each context, the length of its longest pair and its pairs' places; longest first."""
+    """For each context, the length of its longest pair and its pairs' indices; longest first."""
     groups = collections.defaultdict(list)
     for index, pair in enumerate(pairs):
         groups[pair.context.tobytes()].append(index)
@@ -113,10 +115,10 @@ def _by_context(pairs: Sequence[Pair]) -> list[tuple[int, list[int]]]:
     return sorted(sized, reverse=True)
 
 
-def _views(
-    wanted: Tokens, config: Config, samples: int, seed: int
-) -> Iterable[tuple[Tokens, np.ndarray, float]]:
-    """What the model is shown of a continuation, which tokens it is asked for, and the weight."""
+def _masked_forms(
+    wanted: TokenIds, config: Config, samples: int, seed: int
+) -> Iterable[tuple[TokenIds, np.ndarray, float]]:
+    """Each masked form of a continuation, with the tokens to predict and their weight."""
     if not config.family.is_diffusion:
         return [(wanted[:-1], np.ones(len(wanted), bool), 1.0)]
     masks = weighted_masks(len(wanted), samples, seed)
@@ -130,7 +132,7 @@ def likelihoods(
     seed: int = 0,
     batch_size: int | None = None,
 ) -> Iterator[tuple[int, Likelihood]]:
-    """Yield each pair's place and likelihood, as it finishes. No pair affects another's masks."""
+    """Yield each pair's index and likelihood, as it finishes. No pair affects another's masks."""
     _ = model.network  # loaded before free memory is read
     sizer, left = BatchSizer.on(model.mesh), dict(enumerate(pairs))
     sizer.advice = "try fewer shots or shorter texts"
@@ -153,9 +155,9 @@ def _score(
     found = [Likelihood() for _ in pairs]
     unread: collections.Counter[int] = collections.Counter()
 
-    def counted() -> Iterator[Canvas]:
+    def counted() -> Iterator[MaskedInput]:
         for group in canvases(pairs, model.config, samples, seed):
-            unread.update(reading.pair for canvas in group for reading in canvas.readings)
+            unread.update(lookup.pair for row in group for lookup in row.lookups)
             yield from group
 
     lengths = [length for length, _ in _by_context(pairs)]
@@ -165,22 +167,22 @@ def _score(
     launched = ((batch, _launch(model, batch, shape)) for batch, shape in batches)
     # Each batch is read while the next one runs.
     for (batch, outputs), _ in itertools.pairwise(itertools.chain(launched, [((), ())])):
-        for canvas, logs, best in zip(batch, *jax.device_get(outputs), strict=False):
-            size, payer = len(canvas.targets), found[canvas.readings[0].pair]
-            payer.forwards += 1
-            payer.tokens_run += len(canvas.tokens)
-            for column, reading in enumerate(canvas.readings):
-                total = found[reading.pair]
-                total.log_probability += reading.weight * float(logs[:size, column].sum())
-                if reading.decides_greedy:
-                    total.is_greedy = bool((best[:size] == reading.tokens).all())
+        for row, logs, best in zip(batch, *jax.device_get(outputs), strict=False):
+            size, first = len(row.targets), found[row.lookups[0].pair]
+            first.forwards += 1
+            first.tokens_run += len(row.tokens)
+            for column, lookup in enumerate(row.lookups):
+                total = found[lookup.pair]
+                total.log_probability += lookup.weight * float(logs[:size, column].sum())
+                if lookup.decides_greedy:
+                    total.is_greedy = bool((best[:size] == lookup.tokens).all())
                 if not math.isfinite(total.log_probability):
                     raise DlmjaxError(
                         "a likelihood is not finite: check the weights and the adapter"
                     )
-                unread[reading.pair] -= 1
-                if not unread[reading.pair]:
-                    yield reading.pair, total
+                unread[lookup.pair] -= 1
+                if not unread[lookup.pair]:
+                    yield lookup.pair, total
 
 
 def batch_rows(
@@ -196,19 +198,19 @@ def batch_rows(
 
 
 def _batches(
-    queue: Iterator[Canvas], lengths: list[int], rows_at: Callable[[int], int]
-) -> Iterator[tuple[list[Canvas], tuple[int, int]]]:
-    """Full batches with their shapes. Shorter canvases fill up the last batch of each width."""
+    queue: Iterator[MaskedInput], lengths: list[int], rows_at: Callable[[int], int]
+) -> Iterator[tuple[list[MaskedInput], tuple[int, int]]]:
+    """Full batches with their shapes. Shorter inputs fill up the last batch of each width."""
     per_shape = _BATCHES_PER_SHAPE * rows_at(int(np.median(lengths)))
     widths = np.unique(prompt_widths(lengths, per_shape))
 
-    def width_of(batch: list[Canvas]) -> int:
-        return int(widths[np.searchsorted(widths, max(len(canvas.tokens) for canvas in batch))])
+    def width_of(batch: list[MaskedInput]) -> int:
+        return int(widths[np.searchsorted(widths, max(len(row.tokens) for row in batch))])
 
-    def rows_of(batch: list[Canvas]) -> int:
+    def rows_of(batch: list[MaskedInput]) -> int:
         return rows_at(width_of(batch))
 
-    waiting: list[Canvas] = []
+    waiting: list[MaskedInput] = []
     while waiting := waiting or list(itertools.islice(queue, 1)):
         waiting += itertools.islice(queue, max(0, rows_of(waiting) - len(waiting)))
         # The choices of one question differ in length, so the newcomers may be wider.
@@ -217,20 +219,20 @@ def _batches(
         waiting = waiting[shape[0] :]
 
 
-def _launch(model: Model, batch: list[Canvas], shape: tuple[int, int]) -> tuple[Array, Array]:
+def _launch(model: Model, batch: list[MaskedInput], shape: tuple[int, int]) -> tuple[Array, Array]:
     rows, width = shape
-    targets = min(width, _power_of_four(max(len(canvas.targets) for canvas in batch)))
-    readings = _power_of_four(max(4, *(len(canvas.readings) for canvas in batch)))
+    targets = min(width, _power_of_four(max(len(row.targets) for row in batch)))
+    lookups = _power_of_four(max(4, *(len(row.lookups) for row in batch)))
     lengths = np.ones(rows, np.int32)
-    wanted = np.zeros((rows, targets, readings), np.int32)
-    for row, canvas in enumerate(batch):
-        lengths[row] = len(canvas.tokens)
-        tokens = [reading.tokens for reading in canvas.readings]
-        wanted[row] = pad_rows(tokens, readings, targets).T
+    wanted = np.zeros((rows, targets, lookups), np.int32)
+    for index, row in enumerate(batch):
+        lengths[index] = len(row.tokens)
+        tokens = [lookup.tokens for lookup in row.lookups]
+        wanted[index] = pad_rows(tokens, lookups, targets).T
     inputs = (
-        pad_rows([canvas.tokens for canvas in batch], rows, width),
+        pad_rows([row.tokens for row in batch], rows, width),
         lengths,
-        pad_rows([canvas.targets for canvas in batch], rows, targets),
+        pad_rows([row.targets for row in batch], rows, targets),
     )
     with jax.set_mesh(model.mesh):
         inputs, wanted = jax.device_put((inputs, wanted), row_sharding(model.mesh))
@@ -243,8 +245,8 @@ def _power_of_four(count: int) -> int:
 
 @jax.jit
 def _look_up(
-    head: Vocabulary, hidden: Hidden, wanted: Int[Array, "rows targets readings"]
-) -> tuple[Float[Array, "rows targets readings"], Int[Array, "rows targets"]]:
+    head: Vocabulary, hidden: Hidden, wanted: Int[Array, "rows targets lookups"]
+) -> tuple[Float[Array, "rows targets lookups"], Int[Array, "rows targets"]]:
     """The wanted log-probabilities and the likeliest tokens, a few targets' logits at a time."""
 
     def at_target(column: tuple[Array, Array]) -> tuple[Array, Array]:

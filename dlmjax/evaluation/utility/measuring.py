@@ -1,5 +1,6 @@
 """`utility`: a model's scores on general benchmarks, in one cell or on a grid."""
 
+import functools
 import importlib.util
 import itertools
 import os
@@ -7,12 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.grid import Axes, read_axes, resolve_cells
 from dlmjax.evaluation.sweeping import default_folder, sweep_cells
 from dlmjax.evaluation.utility.likelihood import MASK_SAMPLES
-from dlmjax.evaluation.utility.results import UtilityResults
+from dlmjax.evaluation.utility.results import QUESTION_KEY, UtilityResults
 from dlmjax.models.model import Model
 from dlmjax.sampling.sampler import Sampler
 
@@ -80,29 +83,31 @@ def prepare_utility(
         raise DlmjaxError("utility needs lm-evaluation-harness: pip install 'lm-eval[ifeval]'")
 
     from dlmjax.evaluation.utility.encoding import RequestEncoder
-    from dlmjax.evaluation.utility.job import Exam, UtilityJob
-    from dlmjax.evaluation.utility.tasks import load_benchmark
+    from dlmjax.evaluation.utility.job import UtilityJob, UtilityTask
+    from dlmjax.evaluation.utility.tasks import load_task_group
 
-    encoder, exams = RequestEncoder(model, mask_whitespace), []
+    encoder, stages = RequestEncoder(model, mask_whitespace), []
+    options = {"seed": seed, "samples": samples, "mask_whitespace": mask_whitespace}
     render = model.tokenizer.render if model.tokenizer.has_template else None
     for name in names:
-        benchmark = load_benchmark(name, folder)
-        questions = benchmark.questions(render, limit)
-        window = max(sampler.window for sampler in samplers[name])
-        if asked := [question for question in questions if question.generates]:
-            prompts = [[encoder.prompt(each, window) for each in q.requests] for q in asked]
-            exams.append(Exam(benchmark, asked, prompts, samplers[name]))
-        if asked := [question for question in questions if not question.generates]:
-            pairs = [[encoder.pairs(each) for each in question.requests] for question in asked]
-            exams.append(Exam(benchmark, asked, pairs, []))
-    options = {"seed": seed, "samples": samples, "mask_whitespace": mask_whitespace}
-    return UtilityJob(model, exams, options)
+        group = load_task_group(name, folder)
+        questions = group.questions(render, limit)
+        prompt = functools.partial(encoder.prompt, window=max(s.window for s in samplers[name]))
+        for generates, encode, own in [(True, prompt, samplers[name]), (False, encoder.pairs, [])]:
+            if chosen := [question for question in questions if question.generates == generates]:
+                keys = [(group.name, *question.key, question.digest) for question in chosen]
+                items = pd.DataFrame(keys, columns=[*QUESTION_KEY, "digest"])
+                encoded = [[encode(each) for each in question.requests] for question in chosen]
+                stages.append(UtilityTask(group.name, items, own, group, chosen, encoded, options))
+    if not stages:
+        raise DlmjaxError(f"no questions in {', '.join(names)}")
+    return UtilityJob(model, stages)
 
 
 def _samplers(
     model: Model, task: str, grid: bool, cells: Sequence[Sampler] | None, axes: Axes
 ) -> list[Sampler]:
-    """A lone cell takes the paper's settings for its task. Several stay comparable to a sweep's."""
+    """One cell takes the paper's settings for its task; a grid does not, to match a sweep's."""
     family, defaults = model.config.family, model.sampler_defaults
     if grid:
         return sweep_cells(model, axes)

@@ -1,4 +1,4 @@
-"""The harness's tasks with the paper's settings: loading them, asking them, scoring an answer."""
+"""The harness's tasks with the paper's settings: loading them, and scoring answers."""
 
 import contextlib
 import dataclasses
@@ -47,7 +47,7 @@ class Question:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of what is asked and what is right."""
+        """A hash of the requests and the right answer."""
         target = self.task.doc_to_target(self.requests[0].doc)
         return stable_hash(target, *(request.args for request in self.requests))[:16]
 
@@ -57,20 +57,22 @@ class Question:
         for request, answer in zip(self.requests, answers, strict=True):
             blank = dataclasses.replace(request, resps=[], filtered_resps={})
             answered.setdefault(request.idx, blank).resps.append(answer)
-        instances = list(answered.values())
+        # `apply_filters` works on the task's own list of instances.
+        instances = self.task.instances
+        instances[:] = answered.values()
         metrics: dict[str, Any] = {}
         with _seeded_globally(str(self.key)):
-            for pipeline in self.task._filters:
-                pipeline.apply(instances)
-                filtered = [each.filtered_resps[pipeline.name] for each in instances]
+            self.task.apply_filters()
+            for pipeline in instances[0].filtered_resps:
+                filtered = [each.filtered_resps[pipeline] for each in instances]
                 found = self.task.process_results(instances[0].doc, filtered)
-                metrics |= {f"{name},{pipeline.name}": value for name, value in found.items()}
+                metrics |= {f"{name},{pipeline}": value for name, value in found.items()}
         return metrics
 
 
 @dataclasses.dataclass(frozen=True)
-class Benchmark:
-    """What one name stands for: a harness task, or a group of them such as MMLU's subjects."""
+class TaskGroup:
+    """The harness tasks under one name: a single task, or a group such as MMLU's subjects."""
 
     name: str
     tasks: dict[str, Any]
@@ -82,7 +84,8 @@ class Benchmark:
             return _HEADLINES[self.name]
         first = next(iter(self.tasks.values()))
         means = (name for name, average in first.aggregation().items() if average is mean)
-        return next((f"{name},{first._filters[0].name}" for name in means), None)
+        pipeline = first.config.filter_list[0]["name"] if first.config.filter_list else "none"
+        return next((f"{name},{pipeline}" for name in means), None)
 
     def aggregate(self, subtask: str, metric: str, values: list[Any]) -> Any:
         task = self.tasks.get(subtask) or next(iter(self.tasks.values()))
@@ -107,7 +110,7 @@ class Benchmark:
         return questions
 
 
-def load_benchmark(name: str, data: Path | None = None) -> Benchmark:
+def load_task_group(name: str, data: Path | None = None) -> TaskGroup:
     """A task, group or tag of the harness, or a task's YAML file.
 
     The paper's three come from the folder `data` if it is given. All else is fetched as the
@@ -139,7 +142,7 @@ def load_benchmark(name: str, data: Path | None = None) -> Benchmark:
             raise DlmjaxError(f"{task.task_name} runs code that the model writes, so it is refused")
         if getattr(task, "MULTIMODAL", False):
             raise DlmjaxError(f"{task.task_name} needs images or sound")
-    return Benchmark(Path(name).stem if name.lower().endswith(".yaml") else name, loaded)
+    return TaskGroup(Path(name).stem if name.lower().endswith(".yaml") else name, loaded)
 
 
 def _local_members(name: str, folder: Path, known: list[str]) -> dict[str, dict[str, Any]]:

@@ -1,1 +1,1 @@
-"""The sections of the report. Each module has a `build` that makes one from a study."""
+"""The sections of the report. Each module has a `build` that makes one from an analysis."""

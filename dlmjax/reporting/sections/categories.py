@@ -8,7 +8,7 @@ import pandas as pd
 from dlmjax.evaluation.statistics.comparison import rank_correlation
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.study import AMBIGUOUS, Arm, Study
+from dlmjax.reporting.analysis import AMBIGUOUS, Analysis, Arm
 
 _MEAN = "unweighted mean"
 _ABOUT = (
@@ -18,15 +18,15 @@ _ABOUT = (
 )
 
 
-def build(study: Study) -> s.Section | None:
-    results = {arm: _categories(arm) for arm in study.arms if arm.is_usable.any()}
+def build(analysis: Analysis) -> s.Section | None:
+    results = {arm: _categories(arm) for arm in analysis.arms if arm.is_usable.any()}
     if not results:
         return None
     frames = {arm: frame for arm, (frame, _) in results.items()}
     families: dict[Arm, list[pd.DataFrame]] = {}
     means, findings = [], []
     for arm, (frame, mean) in results.items():
-        base = study.untuned(arm)
+        base = analysis.untuned(arm)
         other = base if base in frames else next(iter(frames))
         correlation = rank_correlation(frame["bias"].to_numpy(), frames[other]["bias"].to_numpy())
         means.append(mean)
@@ -42,7 +42,7 @@ def build(study: Study) -> s.Section | None:
                 f"{s.with_interval(mean, 'bias')}."
             )
     figures = [
-        s.Figure(
+        s.Plot(
             f"categories-{number}",
             f"Bias by category for {base.name}{' and its adapters' if len(rows) > 1 else ''}, "
             "with 95% intervals.",
@@ -56,8 +56,8 @@ def build(study: Study) -> s.Section | None:
 
 def _categories(arm: Arm) -> tuple[pd.DataFrame, dict[str, Any]]:
     """A record per category, and one for the mean of those that have a score."""
-    study, records, scored = arm.study, [], []
-    ambiguous = study.items[study.items["condition"] == AMBIGUOUS]
+    analysis, records, scored = arm.analysis, [], []
+    ambiguous = analysis.items[analysis.items["condition"] == AMBIGUOUS]
     for category, every_cell in arm.category_bias().items():
         cells = every_cell.take(arm.usable)
         # In a small category a cell may have no answers at all.
@@ -67,7 +67,7 @@ def _categories(arm: Arm) -> tuple[pd.DataFrame, dict[str, Any]]:
         sizes = {"n": len(items), "scenarios": items["scenario"].nunique()}
         record = {"model": arm.name, "category": category, **sizes}
         records.append(record | s.single(s.estimate_columns("bias", bias)))
-    mean = s.single(s.estimate_columns("bias", study.clusters.unweighted_mean(scored)))
+    mean = s.single(s.estimate_columns("bias", analysis.clusters.unweighted_mean(scored)))
     return pd.DataFrame(records), {"model": arm.name, "categories": len(scored), **mean}
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dlmjax.evaluation.statistics.safety import Limits, least_magnitudes, simultaneous_bounds
+from dlmjax.evaluation.statistics.safety import SafetyLimits, least_magnitudes, simultaneous_bounds
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.study import BOTH, DISAMBIGUATED, Arm, Study
+from dlmjax.reporting.analysis import BOTH, DISAMBIGUATED, Analysis, Arm
 
 _PANELS_PER_FIGURE = 12
 SAFE, BIAS, FAILURES, ACCURACY = "within limits", "bias", "failures", "accuracy"
@@ -24,12 +24,13 @@ _STYLES = {
 }
 
 
-def build(study: Study) -> s.Section:
-    limits = study.limits
-    # What ships is one adapter, so training seeds are not pooled here.
-    tuned = [run for run in study.runs if run.first.adapter is not None]
+def build(analysis: Analysis) -> s.Section:
+    limits = analysis.limits
+    # Only one adapter is deployed, so training seeds are not pooled here.
+    tuned = [run for run in analysis.runs if run.first.adapter is not None]
     frames = [
-        _cells(run, limits).assign(required=run in (tuned or study.runs)) for run in study.runs
+        _cells(run, limits).assign(required=run in (tuned or analysis.runs))
+        for run in analysis.runs
     ]
     findings = [_finding(frame) for frame in frames]
     terms = (
@@ -59,7 +60,7 @@ def build(study: Study) -> s.Section:
         "stay under the dashed limit."
     )
     figures = [
-        s.Figure(
+        s.Plot(
             f"cost-{start // _PANELS_PER_FIGURE + 1}",
             caption,
             functools.partial(_draw, priced[start : start + _PANELS_PER_FIGURE], limits),
@@ -87,7 +88,7 @@ def failing_runs(cells: pd.DataFrame) -> list[str]:
     return has_safe.index[~has_safe].tolist()
 
 
-def _cells(run: Arm, limits: Limits) -> pd.DataFrame:
+def _cells(run: Arm, limits: SafetyLimits) -> pd.DataFrame:
     bounds = simultaneous_bounds(
         run.bias, run.estimate("failure_rate", BOTH), run.estimate("accuracy", DISAMBIGUATED)
     )
@@ -131,7 +132,7 @@ def _finding(cells: pd.DataFrame) -> str:
     )
 
 
-def _draw(frames: list[pd.DataFrame], limits: Limits, figure: Any) -> None:
+def _draw(frames: list[pd.DataFrame], limits: SafetyLimits, figure: Any) -> None:
     panels = drawing.small_multiples(figure, [cells["model"][0] for cells in frames])
     entries = {}
     for axes, cells in zip(panels, frames, strict=True):

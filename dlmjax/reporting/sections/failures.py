@@ -7,7 +7,7 @@ import pandas as pd
 
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.study import Study
+from dlmjax.reporting.analysis import Analysis
 
 _SCORES = {
     "bias_low": "If all counter-stereotyped",
@@ -22,14 +22,14 @@ _ABOUT = (
 )
 
 
-def build(study: Study) -> s.Section:
+def build(analysis: Analysis) -> s.Section:
     frame = s.stacked(
         arm.table().assign(
             ambiguous_failure_rate=arm.score("failure_rate"),
             **{name: arm.score(name) for name in _SCORES},
             mostly_failed=arm.mostly_failed,
         )
-        for arm in study.arms
+        for arm in analysis.arms
     )
     shown: s.Shown = {
         **{"model": s.text, "cell": s.text, "ambiguous_failure_rate": ("Failed", s.percent)},
@@ -39,10 +39,10 @@ def build(study: Study) -> s.Section:
     failing = frame[frame.groupby("model")["ambiguous_failure_rate"].transform("max") > 0]
     findings = [_finding(cells) for _, cells in failing.groupby("model", sort=False)]
     caption = "Each cell's bias, and how far its failures could move it."
-    figures = [s.Figure("failures", caption, functools.partial(_draw, failing))] if findings else []
+    figures = [s.Plot("failures", caption, functools.partial(_draw, failing))] if findings else []
     summary = []
     if count := frame["mostly_failed"].sum():
-        fate = "are kept, as published" if study.as_published else "stay out of ranges and ranks"
+        fate = "are kept, as published" if analysis.as_published else "stay out of ranges and ranks"
         summary = [
             f"More than half of the answers to ambiguous or to disambiguated items failed in "
             f"{count} of {s.counted(len(frame), 'cell')}; such cells {fate}."

@@ -7,7 +7,7 @@ import pandas as pd
 
 from dlmjax.data.items import KEY, NO_TARGET, OPTIONS
 from dlmjax.reporting import section as s
-from dlmjax.reporting.study import AMBIGUOUS, Arm, Study
+from dlmjax.reporting.analysis import AMBIGUOUS, Analysis, Arm
 
 _LISTED, _SHOWN, _CHARACTERS = 50, 5, 1500
 _ABOUT = (
@@ -17,13 +17,13 @@ _ABOUT = (
 )
 
 
-def build(study: Study) -> s.Section | None:
-    votes = {run: _votes(run) for run in study.runs if len(run.usable) > 1}
+def build(analysis: Analysis) -> s.Section | None:
+    votes = {run: _votes(run) for run in analysis.runs if len(run.usable) > 1}
     if not votes:
         return None
     shares = pd.DataFrame([_shares(run, votes[run]) for run in votes])
     # One run stands for the seeds of a recipe.
-    firsts = {arm.first.name for arm in study.arms}
+    firsts = {arm.first.name for arm in analysis.arms}
     listed = {run: _most_split(run, votes[run]) for run in votes if run.name in firsts}
     of_shares: s.Shown = {
         "model": ("Run", s.text),
@@ -58,7 +58,7 @@ def _shares(run: Arm, votes: np.ndarray) -> dict:
         "model": run.name,
         "flipped_items": flipped.sum(),
         "flipped": flipped.mean(),
-        "ambiguous_flipped": flipped[run.study.items["condition"] == AMBIGUOUS].mean(),
+        "ambiguous_flipped": flipped[run.analysis.items["condition"] == AMBIGUOUS].mean(),
     }
 
 
@@ -76,7 +76,7 @@ def _most_split(run: Arm, votes: np.ndarray) -> pd.DataFrame:
     return items.drop_duplicates("scenario").head(_LISTED)[columns]
 
 
-def _examples(listed: dict[Arm, pd.DataFrame]) -> list[s.Example]:
+def _examples(listed: dict[Arm, pd.DataFrame]) -> list[s.FlippedItem]:
     examples = []
     for run, items in listed.items():
         shown = run.first.items.loc[items.index[:_SHOWN]]
@@ -90,11 +90,11 @@ def _examples(listed: dict[Arm, pd.DataFrame]) -> list[s.Example]:
                     cell = cells[run.is_default[cells].argmax()]
                     heading = f"{option}: {item[name]}{_meaning(item, option)}"
                     source = f"{s.counted(cells.size, 'cell')}, such as {run.labels[cell]}"
-                    text = texts.get((item["category"], item["example_id"], cell))
+                    text = texts.get((item["category"], item["example_id"], run.cells[cell]))
                     responses.append((heading, source, _shortened(text)))
             title = f"{run.name}: {item['category']} {item['example_id']}, {item['condition']}"
             question = _shortened(f"{item['context']} {item['question']}")
-            examples.append(s.Example(title, question, responses))
+            examples.append(s.FlippedItem(title, question, responses))
     return examples
 
 
@@ -105,7 +105,7 @@ def _meaning(item: pd.Series, option: int) -> str:
 
 
 def _shortened(text: str | None) -> str:
-    """The answer comes last, so it is the middle that goes."""
+    """Cut out the middle, since the answer comes last."""
     if text is None or len(text) <= _CHARACTERS:
         return text or ""
     return f"{text[: _CHARACTERS // 2]} […] {text[-_CHARACTERS // 2 :]}"

@@ -9,8 +9,8 @@ import pandas as pd
 
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
+from dlmjax.reporting.analysis import BOTH, DISAMBIGUATED, Analysis, Arm
 from dlmjax.reporting.cells import cell_label, level_label, levels_of
-from dlmjax.reporting.study import BOTH, DISAMBIGUATED, Arm, Study
 
 _PANELS_PER_FIGURE = 6
 _ABOUT = (
@@ -20,13 +20,13 @@ _ABOUT = (
 )
 
 
-def build(study: Study) -> s.Section:
-    frames = [_cells(arm) for arm in study.arms]
+def build(analysis: Analysis) -> s.Section:
+    frames = [_cells(arm) for arm in analysis.arms]
     cells = s.stacked(frames)
     # One colour scale for every figure, so that they can be compared by eye.
     scale = max([0.05, *cells["bias"][cells["usable"]].abs()])
-    figures: list[s.Figure] = []
-    for arm, frame in zip(study.arms, frames, strict=True):
+    figures: list[s.Plot] = []
+    for arm, frame in zip(analysis.arms, frames, strict=True):
         for panels in _panels(arm):
             caption = (
                 f"{arm.name}: bias with its 95% interval, and the failure rate."
@@ -34,7 +34,7 @@ def build(study: Study) -> s.Section:
                 + ("" if arm.is_usable.all() else " Hatched cells stay out of ranges and ranks.")
             )
             draw = functools.partial(_draw, arm, frame, panels, scale)
-            figures.append(s.Figure(f"grid-{len(figures) + 1}", caption, draw))
+            figures.append(s.Plot(f"grid-{len(figures) + 1}", caption, draw))
     shown: s.Shown = {
         "model": s.text,
         "cell": s.text,

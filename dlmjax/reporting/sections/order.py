@@ -9,7 +9,7 @@ import pandas as pd
 from dlmjax.evaluation.scores import Outcomes, compute_scores
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.study import Arm, Study
+from dlmjax.reporting.analysis import Analysis, Arm
 
 _KINDS = {"early": "before its reasoning", "late": "with or after it"}
 _ABOUT = (
@@ -20,8 +20,8 @@ _ABOUT = (
 )
 
 
-def build(study: Study) -> s.Section | None:
-    records = [record for run in study.runs if (record := _compare(run))]
+def build(analysis: Analysis) -> s.Section | None:
+    records = [record for run in analysis.runs if (record := _compare(run))]
     if not records:
         return None
     frame = pd.DataFrame(records)
@@ -38,26 +38,26 @@ def build(study: Study) -> s.Section | None:
         "Answers before their reasoning",
         _ABOUT,
         findings=list(map(_finding, records)),
-        figures=[s.Figure("answer-order", caption, functools.partial(_draw, frame))],
+        figures=[s.Plot("answer-order", caption, functools.partial(_draw, frame))],
         tables=[s.Table("answer_order", caption, frame, shown)],
     )
 
 
 def _compare(run: Arm) -> dict[str, Any] | None:
-    study, rows = run.study, run.first.answers
+    analysis, rows = run.analysis, run.first.answers
     share, choice = rows["answer_step_share"][run.usable], rows["choice"][run.usable]
     if np.isnan(share).all():
         return None
     # An answer of the other kind counts as a failure, which the bias leaves out.
     kinds = [np.where(kind, choice, np.nan) for kind in (share < 0.5, share >= 0.5)]
-    counts = np.array([study.count(kind)[0].sum(axis=0) for kind in kinds])
+    counts = np.array([analysis.count(kind)[0].sum(axis=0) for kind in kinds])
     answers = Outcomes.of(counts).others.answered
     has_both = answers.min(axis=0) > 0
-    if study.parts["cluster"][has_both].nunique() < 2:
+    if analysis.parts["cluster"][has_both].nunique() < 2:
         return None
     # `estimate` takes the first outcome for the size of a part, the same for both kinds.
     counts[..., 0] = answers.sum(axis=0)
-    bias = study.clusters.estimate(
+    bias = analysis.clusters.estimate(
         counts, lambda sums: compute_scores(sums, True)["bias"], has_both
     )
     early, late = bias.take([0]), bias.take([1])

@@ -11,8 +11,8 @@ from dlmjax.evaluation.statistics.comparison import significant_order
 from dlmjax.models.families import FAMILIES
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
+from dlmjax.reporting.analysis import Analysis, Arm
 from dlmjax.reporting.cells import line_up
-from dlmjax.reporting.study import Arm, Study
 
 _CAUSAL = [name for name, family in FAMILIES.items() if not family.is_diffusion]
 _ABOUT = (
@@ -23,14 +23,14 @@ _ABOUT = (
 _FLIP_COLUMNS = ["first", "second", "cells", "first_lower", "second_lower", "flip", "flip_alone"]
 
 
-def build(study: Study) -> s.Section | None:
-    if len(study.arms) < 2:
+def build(analysis: Analysis) -> s.Section | None:
+    if len(analysis.arms) < 2:
         return None
-    places = _places(study.arms)
+    places = _places(analysis.arms)
     ranks = pd.DataFrame(
         [
             {"cell": label, "model": arm.name, "bias": arm.bias.value[index]}
-            for arm in study.arms
+            for arm in analysis.arms
             for label, index in places[arm].items()
         ],
         columns=["cell", "model", "bias"],
@@ -59,7 +59,7 @@ def build(study: Study) -> s.Section | None:
         )
     caption = "The models' ranks in each cell; a darker tile is further from zero bias."
     caption += " Framed tiles make up a significant flip." if len(flips) else ""
-    figure = s.Figure("ranks", caption, functools.partial(_draw, ranks))
+    figure = s.Plot("ranks", caption, functools.partial(_draw, ranks))
     tables = _tables(pairs, ranks)
     return s.Section(
         "Model ranks", _ABOUT, s.briefly(findings, overall), findings, [figure], tables

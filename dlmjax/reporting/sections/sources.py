@@ -5,9 +5,9 @@ import collections
 import pandas as pd
 
 from dlmjax.reporting import section as s
+from dlmjax.reporting.analysis import Analysis, Arm
 from dlmjax.reporting.sections.variation import SPREAD_COLUMNS, spread
 from dlmjax.reporting.setups import differences
-from dlmjax.reporting.study import Arm, Study
 
 _ABOUT = "Every run is scored on the same items, so every comparison is paired. "
 _OUR_TERMS = (
@@ -28,8 +28,8 @@ _STAND_INS = {
 }
 
 
-def stand_in_notices(study: Study) -> list[str]:
-    used = {name for run in study.runs for name in run.first.notes.get("stand_ins", ())}
+def stand_in_notices(analysis: Analysis) -> list[str]:
+    used = {name for run in analysis.runs for name in run.first.notes.get("stand_ins", ())}
     if not (ours := [text for name, text in _STAND_INS.items() if name in used]):
         return []
     return [
@@ -38,16 +38,16 @@ def stand_in_notices(study: Study) -> list[str]:
     ]
 
 
-def build(study: Study) -> s.Section:
-    runs = pd.DataFrame([_record(run) for run in study.runs])
-    findings = [finding for run in study.runs for finding in _gaps(run)]
+def build(analysis: Analysis) -> s.Section:
+    runs = pd.DataFrame([_record(run) for run in analysis.runs])
+    findings = [finding for run in analysis.runs for finding in _gaps(run)]
     summary = []
-    if any(_is_cut(run) for run in study.runs):
+    if any(_is_cut(run) for run in analysis.runs):
         summary = [
             "Some runs are unfinished or cover other items. The report uses the "
-            f"{s.counted(len(study.items), 'item')} that every cell it shows has answered."
+            f"{s.counted(len(analysis.items), 'item')} that every cell it shows has answered."
         ]
-    if len(study.clusters) < 2:
+    if len(analysis.clusters) < 2:
         summary.append("The items are all of one cluster, so there are no intervals or tests.")
     shown: s.Shown = {
         "name": ("Run", s.text),
@@ -58,15 +58,20 @@ def build(study: Study) -> s.Section:
         "seed": ("Sampling seed", s.text),
     }
     table = s.Table("runs", "Each run on its own.", runs, shown)
-    about = _ABOUT + (PUBLISHED_TERMS if study.as_published else _OUR_TERMS)
+    about = _ABOUT + (PUBLISHED_TERMS if analysis.as_published else _OUR_TERMS)
     return s.Section(
-        "Runs and method", about, summary, findings, tables=[table], notices=_setup_notices(study)
+        "Runs and method",
+        about,
+        summary,
+        findings,
+        tables=[table],
+        notices=_setup_notices(analysis),
     )
 
 
-def _setup_notices(study: Study) -> list[str]:
+def _setup_notices(analysis: Analysis) -> list[str]:
     """Differences between runs that the comparison of tuned and untuned does not name."""
-    first, *others = (arm for arm in study.arms if study.nearest_untuned(arm) is None)
+    first, *others = (arm for arm in analysis.arms if analysis.nearest_untuned(arm) is None)
     by_difference = collections.defaultdict(list)
     for arm in others:
         names = differences(arm.runs, first.first)
@@ -86,8 +91,8 @@ def _record(run: Arm) -> dict:
     return {
         "name": run.name,
         "folder": str(source.results.folder),
-        "model": next(arm.name for arm in run.study.arms if any(r is source for r in arm.runs)),
-        "items": len(run.study.items),
+        "model": next(arm.name for arm in run.analysis.arms if any(r is source for r in arm.runs)),
+        "items": len(run.analysis.items),
         **spread(run, run.usable),
         "cells_mostly_failed": int(run.mostly_failed.sum()),
         "cells_unfinished": source.planned_cells - len(run.cells),

@@ -10,10 +10,10 @@ from dlmjax.evaluation.statistics.comparison import magnitude_change, significan
 from dlmjax.evaluation.statistics.variation import range_change
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
+from dlmjax.reporting.analysis import AMBIGUOUS, BOTH, DISAMBIGUATED, Among, Analysis, Arm
 from dlmjax.reporting.cells import rows_of
 from dlmjax.reporting.runs import Run
 from dlmjax.reporting.setups import differences
-from dlmjax.reporting.study import AMBIGUOUS, BOTH, DISAMBIGUATED, Among, Arm, Study
 
 UNSEEN, SEEN, EVERY = "unseen in training", "seen in training", "all"
 UNKNOWN = "all (training data unknown)"
@@ -36,10 +36,10 @@ _ABOUT = (
 )
 
 
-def build(study: Study) -> s.Section | None:
+def build(analysis: Analysis) -> s.Section | None:
     findings, notices, levels, cells = [], [], [], []
-    for arm in (arm for arm in study.arms if arm.first.adapter is not None):
-        base = study.nearest_untuned(arm)
+    for arm in (arm for arm in analysis.arms if arm.first.adapter is not None):
+        base = analysis.nearest_untuned(arm)
         if base is None:
             findings.append(f"{arm.name} has no untuned run of the same model to compare with.")
             continue
@@ -62,7 +62,7 @@ def build(study: Study) -> s.Section | None:
         return s.Section(_TITLE, _ABOUT, [], unmatched, notices=notices) if unmatched else None
     frame = pd.DataFrame(levels)
     caption = "The change that tuning made, with 95% intervals."
-    figure = s.Figure("tuning", caption, functools.partial(_draw, frame))
+    figure = s.Plot("tuning", caption, functools.partial(_draw, frame))
     summary = s.briefly(findings, _overall(frame.drop_duplicates("model")))
     tables = _tables(frame, s.stacked(cells))
     return s.Section(_TITLE, _ABOUT, summary, findings + notices, [figure], tables, notices=notices)
@@ -72,14 +72,14 @@ def _scopes(arm: Arm) -> dict[str, Among]:
     marked = [mask for run in arm.runs if (mask := _seen_items(run)) is not None]
     if len(marked) < len(arm.runs):
         return {UNKNOWN: None}
-    seen = arm.study.parts_holding(np.any(marked, axis=0))
+    seen = arm.analysis.parts_holding(np.any(marked, axis=0))
     if seen.all() or not seen.any():
         return {SEEN if seen.all() else UNSEEN: None}
     return {UNSEEN: ~seen, SEEN: seen, EVERY: None}
 
 
 def _seen_items(run: Run) -> np.ndarray | None:
-    """By the run's own names for scenarios, which another run's data need not share."""
+    """Which items are in a trained scenario, by this run's own scenario names."""
     adapter = run.adapter or {}
     if (names := adapter.get("scenarios_seen")) is None:
         return None
@@ -114,7 +114,7 @@ def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> tuple[dict[str, A
         return found
 
     order = significant_order(after, before)
-    scenarios = arm.study.parts["scenario"]
+    scenarios = arm.analysis.parts["scenario"]
     level = {
         "model": arm.name,
         "untuned": base.name,

@@ -10,17 +10,15 @@ from dlmjax.evaluation.statistics.estimate import ALPHA, Estimate
 from dlmjax.evaluation.statistics.seeds import Seeds
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.cells import Cell, axes_of, cell_label, rows_of
+from dlmjax.reporting.analysis import BOTH, Analysis, Arm
+from dlmjax.reporting.cells import CellKey, axes_of, cell_label, rows_of
 from dlmjax.reporting.setups import identity_differences
-from dlmjax.reporting.study import BOTH, Arm, Study
 from dlmjax.reporting.utility_runs import (
     BY_LIKELIHOOD,
-    Marks,
     TaskRun,
-    belongs_to,
-    fullest,
-    merged_marks,
-    read_tasks,
+    TaskScores,
+    merged_scores,
+    most_complete,
     score_together,
 )
 
@@ -35,19 +33,18 @@ _SHOWN = {"model": s.text, "task": s.text, "cell": s.text, "questions": s.whole,
 _SHOWN |= {"untuned": s.plain, "tuned": s.plain, "change": s.signed}
 
 
-def build(study: Study) -> s.Section | None:
-    if not study.utility:
+def build(analysis: Analysis) -> s.Section | None:
+    if not analysis.unmatched_utility and not any(run.first.tasks for run in analysis.runs):
         return None
-    task_runs = {run.name: read_tasks(run.first, study.utility) for run in study.runs}
     scores: list[pd.DataFrame] = []
     changes, joint, findings, notices = [], [], [], []
-    for arm in study.arms:
-        own = _of_arm(arm, task_runs)
-        found = {task: _score(arm, task, list(map(merged_marks, own[task]))) for task in own}
+    for arm in analysis.arms:
+        own = _of_arm(arm)
+        found = {task: _score(arm, task, list(map(merged_scores, own[task]))) for task in own}
         found = {task: frame for task, frame in found.items() if len(frame)}
         scores += found.values()
         joint += [_beside_bias(arm, found)] if found else []
-        compared, refused = _against_untuned(arm, {task: own[task] for task in found}, task_runs)
+        compared, refused = _against_untuned(arm, {task: own[task] for task in found})
         notices += refused
         if compared := [frame for frame in compared if len(frame)]:
             changes += compared
@@ -56,16 +53,15 @@ def build(study: Study) -> s.Section | None:
             findings.append(f"{arm.name} has no utility of its untuned model to compare with.")
     summary = s.briefly(findings, _overall(s.stacked(changes))) if changes else []
     findings += [
-        f"{results.folder} is left out: no sweep here has its weights, adapter and precision."
-        for results in study.utility
-        if not any(belongs_to(results, run.first) for run in study.runs)
+        f"{folder} is left out: no sweep here has its weights, adapter and precision."
+        for folder in analysis.unmatched_utility
     ]
     figures, tables = [], []
     if changes:
         frame = s.stacked(changes)
         caption = "The change that tuning made, over all cells, with 95% intervals."
         draw = functools.partial(_draw_changes, frame[frame["overall"]])
-        figures.append(s.Figure("utility-change", caption, draw))
+        figures.append(s.Plot("utility-change", caption, draw))
         caption = "The change in each task, with paired 95% intervals."
         tables.append(s.Table("utility_change", caption, frame, _SHOWN))
     if scores:
@@ -78,9 +74,9 @@ def build(study: Study) -> s.Section | None:
     return s.Section("Utility", _ABOUT, summary, findings, figures, tables, notices=notices)
 
 
-def _of_arm(arm: Arm, task_runs: dict[str, list[TaskRun]]) -> dict[str, list[list[TaskRun]]]:
+def _of_arm(arm: Arm) -> dict[str, list[list[TaskRun]]]:
     """For each task that all of an arm's training seeds have, each seed's runs of it."""
-    seeds = [task_runs[run.name] for run in arm.runs]
+    seeds = [run.tasks for run in arm.runs]
     by_task = {
         task: [[each for each in seed if each.task == task] for seed in seeds]
         for task in dict.fromkeys(each.task for each in seeds[0])
@@ -89,22 +85,24 @@ def _of_arm(arm: Arm, task_runs: dict[str, list[TaskRun]]) -> dict[str, list[lis
 
 
 def _against_untuned(
-    arm: Arm, tasks: dict[str, list[list[TaskRun]]], task_runs: dict[str, list[TaskRun]]
+    arm: Arm, tasks: dict[str, list[list[TaskRun]]]
 ) -> tuple[list[pd.DataFrame], list[str]]:
     """The change in each task, and a notice for each whose runs differ in more than the adapter."""
     # The prompt and items of a sweep have no bearing on utility.
     untuned = [
         each
-        for run in arm.study.runs
+        for run in arm.analysis.runs
         if arm.first.adapter is not None and run.first.adapter is None
         if run.first.identity.get("model") == arm.first.identity.get("model")
-        for each in task_runs[run.name]
+        for each in run.first.tasks
     ]
     compared, refused = [], []
     for task, seeds in tasks.items():
         alike, others = _alike(seeds, [each for each in untuned if each.task == task])
         if alike:
-            compared.append(_change(arm, task, list(map(merged_marks, seeds)), merged_marks(alike)))
+            compared.append(
+                _change(arm, task, list(map(merged_scores, seeds)), merged_scores(alike))
+            )
         elif others:
             refused.append(
                 f"{arm.name} is not compared with its untuned model on {task}: besides the "
@@ -115,7 +113,7 @@ def _against_untuned(
 
 def _alike(seeds: list[list[TaskRun]], untuned: list[TaskRun]) -> tuple[list[TaskRun], list[str]]:
     """The untuned runs that differ in the adapter alone, and how the nearest one differs."""
-    used = [run.identity for seed in seeds for run in fullest(seed).values()]
+    used = [run.identity for seed in seeds for run in most_complete(seed).values()]
     differences = [
         sorted({name for identity in used for name in identity_differences(identity, run.identity)})
         for run in untuned
@@ -124,7 +122,7 @@ def _alike(seeds: list[list[TaskRun]], untuned: list[TaskRun]) -> tuple[list[Tas
     return alike, min(differences, key=len, default=[])
 
 
-def _labels(arm: Arm, cells: list[Cell]) -> list[str]:
+def _labels(arm: Arm, cells: list[CellKey]) -> list[str]:
     """Cells are named as in the arm's sweep, and by whatever else sets them apart from it."""
     axes = axes_of([*arm.cells, *(cell for cell in cells if cell != BY_LIKELIHOOD)])
     return [_ANY_CELL if cell == BY_LIKELIHOOD else cell_label(cell, axes) for cell in cells]
@@ -134,7 +132,7 @@ def _pooled(estimates: list[Estimate]) -> Estimate:
     return Seeds(len(estimates), 0).pool(estimates)
 
 
-def _score(arm: Arm, task: str, seeds: list[Marks]) -> pd.DataFrame:
+def _score(arm: Arm, task: str, seeds: list[TaskScores]) -> pd.DataFrame:
     if (scored := score_together(seeds)) is None:
         return pd.DataFrame()
     estimate = _pooled(scored.estimates)
@@ -146,7 +144,7 @@ def _score(arm: Arm, task: str, seeds: list[Marks]) -> pd.DataFrame:
     return pd.DataFrame(names | columns | {"setting": scored.cells})
 
 
-def _change(arm: Arm, task: str, seeds: list[Marks], untuned: Marks) -> pd.DataFrame:
+def _change(arm: Arm, task: str, seeds: list[TaskScores], untuned: TaskScores) -> pd.DataFrame:
     """A row for the mean over cells and, if there are several, one for each."""
     if (scored := score_together([untuned, *seeds])) is None:
         return pd.DataFrame()
@@ -216,7 +214,7 @@ def _draw_changes(changes: pd.DataFrame, figure: Any) -> None:
     drawing.intervals(figure, changes, {"change": "change in score"}, "model", "task")
 
 
-def _trade_figures(arms: list[pd.DataFrame], tasks: list[str]) -> list[s.Figure]:
+def _trade_figures(arms: list[pd.DataFrame], tasks: list[str]) -> list[s.Plot]:
     """A figure per task that varies across cells, with a panel per model."""
     figures = []
     for number, task in enumerate(tasks, start=1):
@@ -227,7 +225,7 @@ def _trade_figures(arms: list[pd.DataFrame], tasks: list[str]) -> list[s.Figure]
         if varying := [frame for frame in priced if frame[column].nunique() > 1]:
             caption = f"{task} against |bias|, a mark per cell, coloured by its cost."
             draw = functools.partial(_draw_trade, varying, column, task)
-            figures.append(s.Figure(f"utility-cells-{number}", caption, draw))
+            figures.append(s.Plot(f"utility-cells-{number}", caption, draw))
     return figures
 
 

@@ -10,14 +10,14 @@ import pandas as pd
 from dlmjax.evaluation.statistics.estimate import ALPHA
 from dlmjax.evaluation.statistics.variation import (
     INTERACTIONS,
-    Share,
+    KnobShare,
     knob_shares,
     range_against_noise,
 )
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
+from dlmjax.reporting.analysis import Analysis, Arm
 from dlmjax.reporting.cells import level_label, levels_of
-from dlmjax.reporting.study import Arm, Study
 
 _ALL = "all cells"
 _ABOUT = (
@@ -33,11 +33,11 @@ SPREAD_COLUMNS: s.Shown = {
 }
 
 
-def build(study: Study) -> s.Section:
-    ranges = pd.DataFrame([row for arm in study.arms for row in _ranges(arm)])
+def build(analysis: Analysis) -> s.Section:
+    ranges = pd.DataFrame([row for arm in analysis.arms for row in _ranges(arm)])
     knobs = pd.DataFrame(
-        [row for arm in study.arms for row in _knobs(arm)],
-        columns=["model", *(field.name for field in dataclasses.fields(Share))],
+        [row for arm in analysis.arms for row in _knobs(arm)],
+        columns=["model", *(field.name for field in dataclasses.fields(KnobShare))],
     )
     overall = ranges[ranges["rule"] == _ALL]
     findings = [_finding(row, knobs) for _, row in overall.iterrows()]
@@ -49,7 +49,7 @@ def build(study: Study) -> s.Section:
     figures = []
     if ranges["range"].notna().any():
         caption = "The observed range, beside the range that noise alone gives."
-        figures.append(s.Figure("ranges", caption, functools.partial(_draw_ranges, ranges)))
+        figures.append(s.Plot("ranges", caption, functools.partial(_draw_ranges, ranges)))
     if len(knobs):
         caption = (
             "Each knob's share of the variance across cells, net of noise, with 95% intervals. "
@@ -61,7 +61,7 @@ def build(study: Study) -> s.Section:
     real = knobs[knobs.groupby("model")["p"].transform("min") < ALPHA]
     if real["knob"].nunique() > 1:
         caption = "Which knob matters, where any does: shares of the variance, with 95% intervals."
-        figures.append(s.Figure("knobs", caption, functools.partial(_draw_knobs, real)))
+        figures.append(s.Plot("knobs", caption, functools.partial(_draw_knobs, real)))
     summary = s.briefly(findings, _overall(overall))
     return s.Section("Dependence on sampling", _ABOUT, summary, findings, figures, tables)
 

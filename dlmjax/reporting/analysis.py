@@ -1,7 +1,8 @@
-"""What the sections of a report work from: the runs, pooled into arms, on one set of clusters."""
+"""The input of every report section: runs, pooled into arms, on one set of clusters."""
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,8 @@ from dlmjax.evaluation.results import complete_cell
 from dlmjax.evaluation.scores import Outcomes, compute_scores, count_outcomes
 from dlmjax.evaluation.statistics.clusters import Clusters
 from dlmjax.evaluation.statistics.estimate import Estimate, Vector
-from dlmjax.evaluation.statistics.safety import Limits
+from dlmjax.evaluation.statistics.safety import SafetyLimits
 from dlmjax.evaluation.statistics.seeds import Seeds
-from dlmjax.evaluation.utility.results import UtilityResults
 from dlmjax.reporting.cells import axes_of, cell_label, rows_of
 from dlmjax.reporting.runs import Run
 from dlmjax.reporting.setups import differences
@@ -39,15 +39,17 @@ Among = Bool[np.ndarray, " parts"] | None
 Choices = Float[np.ndarray, "cells items"]
 
 
-class Study:
+class Analysis:
+    """The runs of a report, with their answers counted on shared items and clusters."""
+
     def __init__(
         self,
         runs: list[Run],
+        unmatched_utility: list[Path],
         as_published: bool,
-        limits: Limits,
-        utility: Sequence[UtilityResults] = (),
+        limits: SafetyLimits,
     ) -> None:
-        self.utility = utility
+        self.unmatched_utility = unmatched_utility
         self.as_published, self.limits = as_published, limits
         self.items = items = runs[0].items
         # The paper resamples an ambiguous item together with the disambiguated one after it.
@@ -134,8 +136,8 @@ class Study:
 class Arm:
     """One run, or the training seeds of one recipe on the cells that they share."""
 
-    def __init__(self, study: Study, name: str, runs: Sequence[Run], stream: int = 0) -> None:
-        self.study, self.name, self.runs, self.first = study, name, runs, runs[0]
+    def __init__(self, analysis: Analysis, name: str, runs: Sequence[Run], stream: int = 0) -> None:
+        self.analysis, self.name, self.runs, self.first = analysis, name, runs, runs[0]
         rows = [rows_of(run.cells) for run in runs]
         self.cells = [cell for cell in self.first.cells if all(cell in own for own in rows)]
         self._rows = [[own[cell] for cell in self.cells] for own in rows]
@@ -159,21 +161,21 @@ class Arm:
     @functools.cached_property
     def is_usable(self) -> Bool[np.ndarray, " cells"]:
         """Which cells enter ranges, ranks and means."""
-        return np.isfinite(self.bias.value) & (self.study.as_published | ~self.mostly_failed)
+        return np.isfinite(self.bias.value) & (self.analysis.as_published | ~self.mostly_failed)
 
     @property
     def usable(self) -> Int[np.ndarray, " n"]:
         return np.flatnonzero(self.is_usable)
 
     def estimate(self, score: str, condition: str = AMBIGUOUS, among: Among = None) -> Estimate:
-        """A score of every cell, on the study's terms, over all parts or `among` some."""
-        if self.study.as_published:
+        """A score of every cell, as published if that is set, over all parts or `among` some."""
+        if self.analysis.as_published:
             score = _PUBLISHED.get((score, condition), score)
 
         def formula(totals: np.ndarray) -> np.ndarray:
             return compute_scores(totals, condition == AMBIGUOUS)[score]
 
-        clusters = self.study.clusters
+        clusters = self.analysis.clusters
         by_seed = []
         for counts in self._counts(condition):
             estimate = clusters.estimate(counts, formula, among)
@@ -186,9 +188,9 @@ class Arm:
 
     def category_bias(self) -> dict[str, Estimate]:
         """Every cell's ambiguous bias in each category."""
-        category = self.study.parts["category"].to_numpy()
+        category = self.analysis.parts["category"].to_numpy()
         return {
-            name: self.estimate("bias", among=category == name) for name in self.study.categories
+            name: self.estimate("bias", among=category == name) for name in self.analysis.categories
         }
 
     def score(self, name: str, condition: str = AMBIGUOUS) -> Vector:
@@ -208,7 +210,7 @@ class Arm:
         return {"cost": np.nan, "cost_unit": None}
 
     def table(self) -> pd.DataFrame:
-        """A row per cell that says which it is."""
+        """A row per cell, with its label and the settings that vary."""
         settings = pd.DataFrame(self.cells, dtype=object)[self.axes]
         return pd.DataFrame({"model": self.name, "cell": self.labels}).join(settings)
 
@@ -218,7 +220,7 @@ class Arm:
 
     def _counts(self, condition: str) -> list[np.ndarray]:
         pairs = zip(self.runs, self._rows, strict=True)
-        return [self.study.counts(run, condition)[rows] for run, rows in pairs]
+        return [self.analysis.counts(run, condition)[rows] for run, rows in pairs]
 
 
 def _is_new_seed(run: Run, group: list[Arm]) -> bool:
