@@ -74,7 +74,7 @@ def test_the_papers_study_runs_and_is_not_run_twice(small, tmp_path, loads):
     top_k = [dlmjax.Results(folder).info["cells"][0]["top_k"] for folder in runs["folder"]]
     assert top_k == [None] * len(arms) + [50] * len(arms)
     tested = [dlmjax.UtilityResults(f"{folder}/../utility") for folder in runs["folder"]]
-    assert [results.cells[0]["top_k"] for results in tested] == top_k
+    assert [results.stored_cells[0]["top_k"] for results in tested] == top_k
     assert made.tables["utility_change"].groupby("model").size().tolist() == [2] * tuned
     assert "in place of the paper" in (tmp_path / "report.html").read_text()
     assert json.loads((tmp_path / "report.json").read_text())["as_published"]
