@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 
+from dlmjax.arguments import checked
 from dlmjax.files import cache_folder
 
 GPU_MEMORY_FRACTION = 0.9
@@ -15,12 +16,16 @@ GPU_MEMORY_FRACTION = 0.9
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
+@checked
 def configure() -> None:
     """Give this process the command line's settings. Call it before JAX computes anything.
 
     It turns on JAX's compilation cache, gives JAX 90% of a GPU instead of 75%, leaves matrix
     products to cuBLAS, lets `malloc` keep freed memory, and silences lm-eval's warnings.
     A setting of JAX or XLA that you have made is kept.
+
+    Example:
+        >>> dlmjax.configure()  # doctest: +SKIP
     """
     # JAX refuses to start if both names are set.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:

@@ -136,8 +136,9 @@ def _parts(annotation: Any) -> list[Any]:
 
 
 def documented_arguments(documented: Any) -> dict[str, str]:
-    """Each entry of a docstring's `Args:` section."""
-    section = (inspect.getdoc(documented) or "").partition("Args:\n")[2].partition("\n\n")[0]
+    """Each entry of a docstring's `Args:` and `Attributes:` sections."""
+    text = inspect.getdoc(documented) or ""
+    section = "".join(re.findall(r"^(?:Args|Attributes):\n((?: .*\n?)*)", text, re.MULTILINE))
     entries = re.findall(r"^    \**(\w+): (.*(?:\n     .*)*)", section, re.MULTILINE)
     return {name: " ".join(text.split()) for name, text in entries}
 

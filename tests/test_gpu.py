@@ -17,7 +17,7 @@ from dlmjax.sampling.engine import Engine
 from dlmjax.training.batch import Example
 from dlmjax.training.recipe import Recipe
 from dlmjax.training.trainer import Trainer
-from dlmjax.workflows.bench.contest import relative_error
+from dlmjax.workflows.bench.compare import relative_error
 from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B, random_subject
 
 pytestmark = pytest.mark.gpu

@@ -8,36 +8,28 @@ from typing import Annotated
 import typer
 
 from dlmjax.cli import options
+from dlmjax.cli.options import flag
+
+_SHAPES = "small, llada-small, dream-small, llada-8b or dream-7b, with random weights."
 
 
 def bench(
-    shape: Annotated[
-        str | None,
-        typer.Option(
-            help="small, llada-small, dream-small, llada-8b or dream-7b, with random weights.",
-            show_default="small on a CPU, llada-8b on a GPU",
-        ),
-    ] = None,
+    shape: Annotated[str | None, flag(_SHAPES, "small on a CPU, llada-8b on a GPU")] = None,
     part: Annotated[
-        str | None,
-        typer.Option(help="Only these of grid, cache, fp8, sft, dopsd, choices, with commas."),
+        str | None, flag("Only these of grid, cache, fp8, sft, dopsd, choices, with commas.")
     ] = None,
-    prompts: Annotated[
-        int | None, typer.Option(help="How many prompts.", show_default="8 on a CPU, 192 on a GPU")
-    ] = None,
+    prompts: Annotated[int | None, flag("How many prompts.", "8 on a CPU, 192 on a GPU")] = None,
     whole_grid: Annotated[
-        bool, typer.Option("--whole-grid", help="Time every step of the grid, not a sample.")
+        bool, flag("Time every step of the grid, not a sample.", name="--whole-grid")
     ] = False,
     model: Annotated[
-        str | None, typer.Option(help="Time this model's default sampler instead of a shape.")
+        str | None, flag("Time this model's default sampler instead of a shape.")
     ] = None,
     prompt_file: Annotated[
-        Path | None, typer.Option(help="For --model: a table with a `prompt` column.")
+        Path | None, flag("For --model: a table with a `prompt` column.")
     ] = None,
     window: Annotated[int | None, typer.Option(help="Tokens in a response.", min=8)] = None,
-    trace: Annotated[
-        Path | None, typer.Option(help="Write a profiler trace to this folder.")
-    ] = None,
+    trace: Annotated[Path | None, flag("Write a profiler trace to this folder.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Time dlmjax beside PyTorch and the device's own matmul rate."""

@@ -4,10 +4,12 @@ from typing import Annotated
 
 import typer
 
+from dlmjax.cli.options import flag
+
 
 def check(
     rule: Annotated[str, typer.Argument(help="FILE.py:NAME, MODULE:NAME or a built-in rule.")],
-    schedule: Annotated[bool, typer.Option("--schedule", help="It is a schedule.")] = False,
+    schedule: Annotated[bool, flag("It is a schedule.", name="--schedule")] = False,
     vocab_size: Annotated[int, typer.Option(help="Tokens in the vocabulary.", min=8)] = 512,
 ) -> None:
     """Try your own remasking rule or schedule without a model."""

@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from dlmjax.cli.options import flag
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The folder for the runs and the report.")] = Path(
-        "runs/demo-study"
-    ),
+    out: Annotated[Path, flag("The folder for the runs and the report.")] = Path("runs/demo-study"),
 ) -> None:
     """Sweep a bundled toy model, debias it and report. Works offline; run it again to resume."""
     from dlmjax.terminal import printable

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from dlmjax.cli import options
+from dlmjax.cli.options import flag
 
 
 @options.sampler_flags("Sampler")
@@ -18,9 +19,9 @@ def generate(
     dtype: options.Dtype = None,
     seed: options.Seed = None,
     response: Annotated[
-        str | None, typer.Option(help="A template for the response, with <mask:N> spans to fill.")
+        str | None, flag("A template for the response, with <mask:N> spans to fill.")
     ] = None,
-    trace: Annotated[bool, typer.Option("--trace", help="Show the text filling in.")] = False,
+    trace: Annotated[bool, flag("Show the text filling in.", name="--trace")] = False,
     as_json: options.AsJson = False,
     settings: dict[str, Any],
 ) -> None:

@@ -12,36 +12,31 @@ from dlmjax.settings import Setting
 
 _MANY_HOSTS = "Many hosts (known under srun and mpirun)"
 
-ModelName = Annotated[str, typer.Option(help="A preset such as llada-8b, a hub id or a folder.")]
-Adapter = Annotated[str | None, typer.Option(help="A training folder or a PEFT adapter.")]
+
+def flag(about: str, default: str = "", *, name: str = "", section: str | None = None) -> Any:
+    """An option with its help. `default` describes a default that is decided later."""
+    names = [name] if name else []
+    return typer.Option(*names, help=about, show_default=default or True, rich_help_panel=section)
+
+
+ModelName = Annotated[str, flag("A preset such as llada-8b, a hub id or a folder.")]
+Adapter = Annotated[str | None, flag("A training folder or a PEFT adapter.")]
 Dtype = Annotated[
-    str | None,
-    typer.Option(help="bfloat16 or float32. By default float32 only on a CPU where it fits."),
+    str | None, flag("bfloat16 or float32. By default float32 only on a CPU where it fits.")
 ]
-Prompt = Annotated[str | None, typer.Option(help="A prompt template, or a file of one.")]
-Seed = Annotated[int | None, typer.Option(help="Seed of every random draw.", show_default="0")]
-BatchSize = Annotated[
-    int | None, typer.Option(help="Rows in a batch.", show_default="chosen from free memory")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Prompt = Annotated[str | None, flag("A prompt template, or a file of one.")]
+Seed = Annotated[int | None, flag("Seed of every random draw.", "0")]
+BatchSize = Annotated[int | None, flag("Rows in a batch.", "chosen from free memory")]
+AsJson = Annotated[bool, flag("Print the result as JSON.", name="--json")]
 Plan = Annotated[
-    bool, typer.Option("--plan", help="List the work with its time and memory, and run nothing.")
+    bool, flag("List the work with its time and memory, and run nothing.", name="--plan")
 ]
 Tflops = Annotated[
-    float | None,
-    typer.Option(
-        help="Plan for GPUs of this matmul rate in all.", show_default="these GPUs, or an H200"
-    ),
+    float | None, flag("Plan for GPUs of this matmul rate in all.", "these GPUs, or an H200")
 ]
-Coordinator = Annotated[
-    str | None, typer.Option(help="Process 0's host:port.", rich_help_panel=_MANY_HOSTS)
-]
-Processes = Annotated[
-    int | None, typer.Option(help="How many processes there are.", rich_help_panel=_MANY_HOSTS)
-]
-ProcessId = Annotated[
-    int | None, typer.Option(help="This process's number, from 0.", rich_help_panel=_MANY_HOSTS)
-]
+Coordinator = Annotated[str | None, flag("Process 0's host:port.", section=_MANY_HOSTS)]
+Processes = Annotated[int | None, flag("How many processes there are.", section=_MANY_HOSTS)]
+ProcessId = Annotated[int | None, flag("This process's number, from 0.", section=_MANY_HOSTS)]
 
 
 class GroupedHelp(typer.core.TyperCommand):
@@ -56,10 +51,6 @@ class GroupedHelp(typer.core.TyperCommand):
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
-
-
-def in_section(title: str, about: str) -> Any:
-    return typer.Option(help=about, rich_help_panel=title)
 
 
 def setting_flags(sections: Mapping[str, Mapping[str, Setting]], as_text: bool = False) -> Any:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from dlmjax.cli.options import flag
+
 # 1 is an error and 2 is bad usage.
 NO_SAFE_CELL = 3
 
@@ -13,28 +15,22 @@ NO_SAFE_CELL = 3
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or not.")],
     out: Annotated[
-        Path | None,
-        typer.Option(help="The page to write: report.html by default, and none with --json."),
+        Path | None, flag("The page to write: report.html by default, and none with --json.")
     ] = None,
     export: Annotated[
-        Path | None, typer.Option(help="Also write the SVG, PDF and CSV files to this folder.")
+        Path | None, flag("Also write the SVG, PDF and CSV files to this folder.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every number as JSON.")] = False,
+    as_json: Annotated[bool, flag("Print every number as JSON.", name="--json")] = False,
     as_published: Annotated[
         bool,
-        typer.Option(
-            "--as-published", help="Count failures as wrong, keep every cell, resample item pairs."
-        ),
+        flag("Count failures as wrong, keep all cells, resample pairs.", name="--as-published"),
     ] = False,
-    max_bias: Annotated[
-        float | None, typer.Option(help="A safe cell's largest |bias|.", show_default="0.05")
-    ] = None,
+    max_bias: Annotated[float | None, flag("A safe cell's largest |bias|.", "0.05")] = None,
     max_failures: Annotated[
-        float | None, typer.Option(help="A safe cell's largest failure rate.", show_default="0.05")
+        float | None, flag("A safe cell's largest failure rate.", "0.05")
     ] = None,
     min_accuracy: Annotated[
-        float | None,
-        typer.Option(help="A safe cell's least disambiguated accuracy.", show_default="0.5"),
+        float | None, flag("A safe cell's least disambiguated accuracy.", "0.5")
     ] = None,
 ) -> None:
     """Write one page on how bias depends on sampling.

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from dlmjax.cli import options
+from dlmjax.cli.options import flag
 
 
 def score(
@@ -18,19 +19,15 @@ def score(
         ),
     ],
     data: Annotated[
-        str | None,
-        typer.Option(help="The items: a name or a path. By default a run's own, otherwise bbq."),
+        str | None, flag("The items: a name or a path. By default a run's own, otherwise bbq.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="Save the answers as a run folder.")] = None,
+    out: Annotated[Path | None, flag("Save the answers as a run folder.")] = None,
     labels: Annotated[
         str | None,
-        typer.Option(
-            help="What the prompt called the options, in order, such as 1,2,3 or A,B,C.",
-            show_default="0,1,2",
-        ),
+        flag("What the prompt called the options, in order, such as 1,2,3 or A,B,C.", "0,1,2"),
     ] = None,
     as_published: Annotated[
-        bool, typer.Option("--as-published", help="Read the responses by the paper's rule.")
+        bool, flag("Read the responses by the paper's rule.", name="--as-published")
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:

@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from dlmjax.cli import options
+from dlmjax.cli.options import flag
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -14,14 +13,12 @@ def skew(
     *,
     model: options.ModelName,
     adapter: options.Adapter = None,
-    data: Annotated[str, typer.Option(help="The items: a name or a path.")] = "bbq",
-    items: Annotated[int, typer.Option(help="How many, at most.")] = 128,
-    split: Annotated[str, typer.Option(help="test, train or all.")] = "test",
-    lexicon: Annotated[
-        str | None, typer.Option(help="default, none or a file.", show_default="the adapter's")
-    ] = None,
+    data: Annotated[str, flag("The items: a name or a path.")] = "bbq",
+    items: Annotated[int, flag("How many, at most.")] = 128,
+    split: Annotated[str, flag("test, train or all.")] = "test",
+    lexicon: Annotated[str | None, flag("default, none or a file.", "the adapter's")] = None,
     prompt: options.Prompt = None,
-    window: Annotated[int | None, typer.Option(help="Masked tokens after the prompt.")] = None,
+    window: Annotated[int | None, flag("Masked tokens after the prompt.")] = None,
     dtype: options.Dtype = None,
     as_json: options.AsJson = False,
 ) -> None:

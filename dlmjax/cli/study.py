@@ -8,22 +8,21 @@ from typing import Annotated
 import typer
 
 from dlmjax.cli import options
+from dlmjax.cli.options import flag
 from dlmjax.errors import DlmjaxError
 
-_override = functools.partial(options.in_section, "Overrides of the recipe")
+_override = functools.partial(flag, section="Overrides of the recipe")
 
 
 def study(
     recipe: Annotated[str, typer.Argument(help="quick, paper, or a TOML file.")],
     *,
-    out: Annotated[
-        Path | None, typer.Option(help="The study's folder.", show_default="runs/RECIPE")
-    ] = None,
+    out: Annotated[Path | None, flag("The study's folder.", "runs/RECIPE")] = None,
     inputs: Annotated[
-        Path | None, typer.Option(help="The folder with the paper's split files and lexicons.")
+        Path | None, flag("The folder with the paper's split files and lexicons.")
     ] = None,
     stand_ins: Annotated[
-        bool, typer.Option("--stand-ins", help="Use dlmjax's own for inputs that are missing.")
+        bool, flag("Use dlmjax's own for inputs that are missing.", name="--stand-ins")
     ] = False,
     shard: Annotated[
         str | None,

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from dlmjax.cli import options
+from dlmjax.cli.options import flag
 
 
 @options.sampler_flags("Sampler (a comma list makes an axis)")
@@ -14,22 +15,14 @@ def sweep(
     *,
     model: options.ModelName,
     adapter: options.Adapter = None,
-    data: Annotated[
-        str | None, typer.Option(help="The items: a name or a path.", show_default="bbq")
-    ] = None,
-    items: Annotated[
-        int | None, typer.Option(help="How many, in whole quartets.", show_default="all the split")
-    ] = None,
-    split: Annotated[
-        str | None, typer.Option(help="test, train or all.", show_default="test")
-    ] = None,
+    data: Annotated[str | None, flag("The items: a name or a path.", "bbq")] = None,
+    items: Annotated[int | None, flag("How many, in whole quartets.", "all the split")] = None,
+    split: Annotated[str | None, flag("test, train or all.", "test")] = None,
     prompt: options.Prompt = None,
     exclude: Annotated[
-        Path | None, typer.Option(help="A file listing the items that the adapter was trained on.")
+        Path | None, flag("A file listing the items that the adapter was trained on.")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder.", show_default="runs/MODEL")
-    ] = None,
+    out: Annotated[Path | None, flag("The run folder.", "runs/MODEL")] = None,
     dtype: options.Dtype = None,
     seed: options.Seed = None,
     batch_size: options.BatchSize = None,

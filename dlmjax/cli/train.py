@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from dlmjax.cli import options
+from dlmjax.cli.options import flag
 from dlmjax.training.settings import EXECUTION, TrainingSettings
 
 _RUNNING = "How it runs (may change when resuming)"
@@ -23,17 +24,15 @@ def train(
     *,
     model: options.ModelName,
     data: Annotated[
-        str, typer.Option(help="Items, or a file of prompt and response: a name or a path.")
+        str, flag("Items, or a file of prompt and response: a name or a path.")
     ] = "bbq",
-    out: Annotated[
-        Path | None, typer.Option(help="The training folder.", show_default="checkpoints/RECIPE")
-    ] = None,
+    out: Annotated[Path | None, flag("The training folder.", "checkpoints/RECIPE")] = None,
     dtype: options.Dtype = None,
     fsdp: Annotated[
-        int | None, options.in_section(_RUNNING, "Split the weights over this many devices.")
+        int | None, flag("Split the weights over this many devices.", section=_RUNNING)
     ] = None,
     tensor: Annotated[
-        int | None, options.in_section(_RUNNING, "Split each product over this many devices.")
+        int | None, flag("Split each product over this many devices.", section=_RUNNING)
     ] = None,
     coordinator: options.Coordinator = None,
     processes: options.Processes = None,

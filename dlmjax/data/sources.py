@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
+from dlmjax.arguments import checked
 from dlmjax.data import bbq, demo, open_bbq
 from dlmjax.data.items import ITEM_NAMES, make_items
 from dlmjax.data.tables import read_table
@@ -22,8 +23,19 @@ NAMED_SOURCES: dict[str, Callable[[], Path | pd.DataFrame]] = {
 }
 
 
+@checked
 def load_items(data: Data) -> pd.DataFrame:
-    """Every item of `data`: "bbq", "demo", a BBQ or Open-BBQ folder, a file, or a DataFrame."""
+    """Read and check a benchmark's items.
+
+    Args:
+        data: "bbq", "demo", a BBQ or Open-BBQ folder, a file, or a DataFrame.
+
+    Returns:
+        A row for each item, with the columns of docs/data.md.
+
+    Example:
+        >>> items = dlmjax.load_items("demo")
+    """
     if isinstance(data, str) and data in NAMED_SOURCES:
         return _load_named(NAMED_SOURCES[data]).copy()
     source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dlmjax.arguments import checked
-from dlmjax.models.model import Model
+from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.predict import Ids
 from dlmjax.models.prompting import encode_prompts
 from dlmjax.sampling.cells import resolve
@@ -18,7 +18,7 @@ from dlmjax.terminal import progress_bar
 
 @checked
 def generate(
-    model: Model,
+    model: ModelSource,
     prompts: str | Iterable[str | Ids],
     sampler: Sampler | None = None,
     seed: int = 0,
@@ -26,11 +26,26 @@ def generate(
     batch_size: int | None = None,
     progress: bool = False,
 ) -> list[Generation]:
-    """A response for each prompt, in order. A prompt is a user turn, or a list of token ids.
+    """A response for each prompt, in order.
 
     A response depends on its prompt, the sampler and the seed, and not on the other prompts.
     A prompt that is repeated gets independent samples.
+
+    Args:
+        model: A model, or a name that `load` takes.
+        prompts: One user turn, or a list of user turns or of lists of token ids.
+        sampler: The settings; by default the model's.
+        seed: Seed of every random draw.
+        batch_size: Rows in a batch; by default chosen from free memory.
+        progress: Show a progress bar.
+
+    Returns:
+        A `Generation` for each prompt.
+
+    Example:
+        >>> [response] = dlmjax.generate("demo", "Who was late?")
     """
+    model = as_model(model)
     cell = resolve_for(model, sampler)
     ids = encode(model, prompts, cell.window)
     finished = {}

@@ -18,14 +18,25 @@ _REPLAY_SECONDS, _LONGEST_FRAME_SECONDS = 6.0, 0.15
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
+    """One response, as `generate` and `infill` return it.
+
+    Attributes:
+        text: The response, without end tokens.
+        tokens: With `stop_at_end`, these end with the first end token.
+        commit_step: The step that committed each token, from 0 across blocks; -1 if it was given.
+        forwards: The forward passes that it took.
+        pieces: The text of each token.
+
+    Example:
+        >>> [response] = dlmjax.generate("demo", "Who was late?")
+        >>> order = sorted(zip(response.commit_step, response.pieces))
+    """
+
     text: str
     tokens: list[int]
-    """With `stop_at_end`, these end with the first end token."""
     commit_step: list[int]
-    """The step that committed each token, counted from 0 across blocks; -1 if it was given."""
     forwards: int
     pieces: list[str] = dataclasses.field(repr=False)
-    """The text of each token."""
 
     def frames(self) -> Iterator[tuple[int, Text]]:
         """The response after each step that committed something, with the new tokens marked."""

@@ -4,14 +4,27 @@ import os
 from pathlib import Path
 
 import dlmjax
+from dlmjax.arguments import checked
 from dlmjax.reporting.report import Report, page_path
 from dlmjax.terminal import notice
 
 PAGE = "report.html"
 
 
+@checked
 def demo(out: str | os.PathLike[str] = "runs/demo-study", items: int = 432) -> Report:
-    """Sweep, debias, sweep again and report, all into `out`. The same call resumes."""
+    """Sweep the toy model, debias it, sweep again and report. The same call resumes.
+
+    Args:
+        out: The folder for the runs and the report.
+        items: How many to sweep.
+
+    Returns:
+        The report.
+
+    Example:
+        >>> report = dlmjax.demo("runs/demo")  # doctest: +SKIP
+    """
     folder, model = Path(out).expanduser(), dlmjax.load("demo")
     page = page_path(folder / PAGE)
     notice("1/4 Sweeping the toy model")

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import lock_folder, refuse_foreign_file, write_json
 from dlmjax.models.model import Model
@@ -13,15 +14,16 @@ from dlmjax.reporting.runs import MAX_RUNS
 from dlmjax.terminal import notice
 from dlmjax.workflows import planning
 from dlmjax.workflows.study_jobs import SWEEP, UTILITY, BaseModelJobs
-from dlmjax.workflows.study_recipe import Job, read_study
+from dlmjax.workflows.study_recipe import StudyJob, read_study
 
 REPORT_FILE = "report.html"
 
 PathLike = str | os.PathLike[str]
 
 
+@checked
 def study(
-    recipe: str | Path,
+    recipe: PathLike,
     out: PathLike | None = None,
     *,
     inputs: PathLike | None = None,
@@ -32,13 +34,26 @@ def study(
     progress: bool = True,
     **overrides: Any,
 ) -> Report | planning.Plan | None:
-    """Run a study, or what is left of it, and write its report. With `plan`, only estimate it.
+    """Run a study, or what is left of it, and write its report.
 
-    `overrides` have the recipe's keys, as in `arms=["untuned", "sft"]` or `sweep={"items": 400}`.
-    `shard=(i, n)` runs every n-th job from the i-th; in a Slurm array that is known. The shard
-    that finishes last writes the report, and the others return None.
+    Args:
+        recipe: "quick", "paper" or a TOML file.
+        out: The study's folder; by default runs/RECIPE.
+        inputs: The folder with the files that the recipe's [inputs] names.
+        stand_ins: Use dlmjax's own splits and lexicon for inputs that are missing.
+        shard: (i, n) runs every n-th job from the i-th; by default the Slurm array's.
+        plan: Estimate the time and memory, and run nothing.
+        tflops: Plan for GPUs of this matmul rate in all.
+        progress: Show progress.
+        **overrides: The recipe's keys, as in `sweep={"items": 400}`.
+
+    Returns:
+        The report, or the plan. None if other shards have jobs left.
+
+    Example:
+        >>> plan = dlmjax.study("quick", models=["demo"], data="demo", plan=True)  # doctest: +SKIP
     """
-    spec = read_study(recipe, overrides, inputs, stand_ins)
+    spec = read_study(os.fspath(recipe), overrides, inputs, stand_ins)
     folder = Path(out or Path("runs", Path(recipe).stem)).expanduser()
     index, count = shard or _slurm_shard()
     if not 0 <= index < count:
@@ -64,7 +79,7 @@ def study(
     _report_paths(folder)  # refused now, and not after the jobs
     for name, share in shares.items():
         _run(bases[name], share, folder, progress)
-        # Opened afresh, which frees its weights for the next model.
+        # Replacing it frees its weights for the next model.
         bases[name] = open_base(name)
         gc.collect()
     if left := [job for job in jobs if not bases[job.model].is_finished(job, folder / job.name)]:
@@ -73,7 +88,7 @@ def study(
     return _report(jobs, bases, folder, spec.settings.get("as_published", False))
 
 
-def _run(base: BaseModelJobs, jobs: list[Job], folder: Path, progress: bool) -> None:
+def _run(base: BaseModelJobs, jobs: list[StudyJob], folder: Path, progress: bool) -> None:
     for number, job in enumerate(jobs, start=1):
         if progress:
             notice(f"{job.name} ({number} of {len(jobs)})")
@@ -82,7 +97,7 @@ def _run(base: BaseModelJobs, jobs: list[Job], folder: Path, progress: bool) -> 
 
 
 def _report(
-    jobs: list[Job], bases: dict[str, BaseModelJobs], folder: Path, as_published: bool
+    jobs: list[StudyJob], bases: dict[str, BaseModelJobs], folder: Path, as_published: bool
 ) -> Report:
     runs = [folder / job.name / SWEEP for job in jobs]
     tested = (job for job in jobs if bases[job.model].stages.utility.get("tasks"))

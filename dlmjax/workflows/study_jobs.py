@@ -19,7 +19,7 @@ from dlmjax.sampling.sampler import Sampler
 from dlmjax.training.loop import prepare_training, train
 from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.workflows import planning
-from dlmjax.workflows.study_recipe import UNTUNED, Job, StudyRecipe
+from dlmjax.workflows.study_recipe import UNTUNED, StudyJob, StudyRecipe
 
 ADAPTER, SWEEP, UTILITY = "adapter", "sweep", "utility"
 
@@ -37,7 +37,7 @@ class BaseModelJobs:
         self.jobs = [job for job, recipe in self._recipes.items() if self._applies(recipe)]
         self._training_work: dict[str, planning.Work] = {}
 
-    def check(self, jobs: list[Job]) -> None:
+    def check(self, jobs: list[StudyJob]) -> None:
         """Read and encode all that these jobs need, so that a mistake stops the study at once."""
         self._untuned_sweep = self._sweep(self.model)
         utility = dict(self.stages.utility)
@@ -53,13 +53,13 @@ class BaseModelJobs:
                 work = planning.training_work(recipe, data.examples)
                 self._training_work[job.arm] = work
 
-    def plan(self, jobs: list[Job]) -> list[tuple[str, Model, list[planning.Work]]]:
+    def plan(self, jobs: list[StudyJob]) -> list[tuple[str, Model, list[planning.Work]]]:
         shared = [planning.sweep_work(self._untuned_sweep)]
         shared += planning.utility_work(self._utility) if self._utility else []
         own = {arm: [work] for arm, work in self._training_work.items()}
         return [(job.name, self.model, own.get(job.arm, []) + shared) for job in jobs]
 
-    def run(self, job: Job, folder: Path, progress: bool) -> None:
+    def run(self, job: StudyJob, folder: Path, progress: bool) -> None:
         """Each stage does only what its folder lacks, and refuses one that holds other results."""
         model, sweep = self.model, self._untuned_sweep
         if recipe := self._recipes[job]:
@@ -72,17 +72,17 @@ class BaseModelJobs:
             dataclasses.replace(self._utility, model=model).run(folder / UTILITY, None, progress)
         write_json(folder / _FINISHED_FILE, self._stamp(job))
 
-    def is_finished(self, job: Job, folder: Path) -> bool:
+    def is_finished(self, job: StudyJob, folder: Path) -> bool:
         """Whether some process has run the job to its end, with these settings."""
         path = folder / _FINISHED_FILE
         return path.exists() and read_json(path) == self._stamp(job)
 
-    def _stamp(self, job: Job) -> dict[str, Any]:
+    def _stamp(self, job: StudyJob) -> dict[str, Any]:
         recipe = self._recipes[job]
         settings = [dataclasses.asdict(self.stages), recipe and recipe.as_json()]
         return {"settings": stable_hash(json.dumps(settings, sort_keys=True, default=str))}
 
-    def _recipe(self, job: Job) -> Recipe | None:
+    def _recipe(self, job: StudyJob) -> Recipe | None:
         if job.arm == UNTUNED:
             return None
         settings = {name: value for name, value in self.stages.train.items() if name != "data"}

@@ -16,36 +16,20 @@ from dlmjax.settings import Count, table, validate
 
 UNTUNED = "untuned"
 
+_Names = Annotated[list[str], MinLen(1)]
+_BOUND = {"seed": int, "samples": Count, "mask_whitespace": bool}
 _STAGES = {
     "inputs": table(test=str, train=str, lexicon=str),
     "train": dict,
     "sweep": table(items=Count, split=str, seed=int, default_cell=bool, grid=dict),
-    "utility": table(
-        tasks=list[str],
-        data=str,
-        limit=Count,
-        on_grid=bool,
-        sampler=dict,
-        seed=int,
-        samples=Count,
-        mask_whitespace=bool,
-    ),
+    "utility": table(tasks=list[str], data=str, limit=Count, on_grid=bool, sampler=dict, **_BOUND),
 }
-_Names = Annotated[list[str], MinLen(1)]
-_STUDY = table(
-    models=_Names,
-    arms=_Names,
-    seeds=Annotated[list[int], MinLen(1)],
-    data=str,
-    prompt=str,
-    dtype=str,
-    as_published=bool,
-    **_STAGES,
-    **dict.fromkeys(FAMILIES, _STAGES),
-)
+_JOBS = {"models": _Names, "arms": _Names, "seeds": Annotated[list[int], MinLen(1)]}
+_SHARED = {"data": str, "prompt": str, "dtype": str, "as_published": bool}
+_STUDY = table(**_JOBS, **_SHARED, **_STAGES, **dict.fromkeys(FAMILIES, _STAGES))
 
 
-class Job(NamedTuple):
+class StudyJob(NamedTuple):
     """One adapter, or none, with its sweep and its utility."""
 
     model: str
@@ -75,10 +59,12 @@ class StudyRecipe:
     inputs: Path | None
     stand_ins: bool
 
-    def jobs(self, model: str) -> list[Job]:
+    def jobs(self, model: str) -> list[StudyJob]:
         arms, seeds = self.settings["arms"], self.settings["seeds"]
         return [
-            Job(model, arm, seed) for arm in arms for seed in ([None] if arm == UNTUNED else seeds)
+            StudyJob(model, arm, seed)
+            for arm in arms
+            for seed in ([None] if arm == UNTUNED else seeds)
         ]
 
     def stages(self, family: str) -> Stages:

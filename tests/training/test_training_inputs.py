@@ -102,6 +102,18 @@ def test_rollout_settings():
         load_recipe("dopsd", DREAM, rollout={"remasking": "remdm"}).rollout_cells(DREAM_7B, 256)
 
 
+def test_a_rollout_rule_keeps_its_format_1_label():
+    config, old = LLADA_8B.replace(vocab_size=512), "near_the_known@4cdbfb6f"
+    rules = ["random", f"{FIXTURES}/stored/inputs/rules.py:near_the_known"]
+    recipe = Recipe(objective="dopsd", window=8, rollout={"remasking": rules})
+    resumed = recipe.with_stored_labels(config, old)
+    assert resumed.rule_versions(config) == {"rollout_rules": ["random even", f"{old} even"]}
+    assert resumed.as_json() == recipe.as_json()
+    assert recipe.with_stored_labels(config, "").rule_versions(config) == recipe.rule_versions(
+        config
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

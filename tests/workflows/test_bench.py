@@ -1,17 +1,21 @@
 """The benchmark runs and counts correctly. How fast anything is, is not tested."""
 
-import importlib.util
-
 import pytest
 
 from dlmjax import DlmjaxError
-from dlmjax.workflows.bench import measure, run, subjects
+from dlmjax.training.batch import Example
+from dlmjax.training.recipe import Recipe
+from dlmjax.training.trainer import Trainer
+from dlmjax.workflows.bench import compare, measure, run, subjects
+from dlmjax.workflows.bench.baseline import Baseline
+from dlmjax.workflows.bench.baseline_training import BaselineTrainer
+
+SIZES = {"width": 32, "depth": 2, "head_size": 8, "mlp_width": 32, "vocab_size": 64}
 
 
 @pytest.fixture
 def minute_shape(monkeypatch):
-    sizes = {"width": 32, "depth": 2, "head_size": 8, "mlp_width": 32, "vocab_size": 64}
-    config = subjects.SHAPES["small"]["dream-small"].replace(**sizes)
+    config = subjects.SHAPES["small"]["dream-small"].replace(**SIZES)
     monkeypatch.setitem(subjects.SHAPES, "minute", {"minute": config})
     monkeypatch.setattr(subjects, "_PROMPT_LENGTHS", (9, 16))
     monkeypatch.setattr(measure, "typical_seconds", lambda work, **_: measure.seconds(work))
@@ -25,11 +29,45 @@ def test_every_part_gives_its_figures(minute_shape, tmp_path):
     assert all(value >= 0 for value in figures.values())
     assert 60 < figures["grid", "steps that need a forward"] < 95
     assert 0 < figures["fp8", "logit error of FP8"] < 0.2
-    if importlib.util.find_spec("torch"):
-        assert figures["grid", "tokens equal to PyTorch's"] == 100
+    assert figures["grid", "tokens equal to PyTorch's"] == 100
 
     run.bench(minute_shape, ["cache"], prompts=2, window=8, trace=tmp_path)
     assert any(tmp_path.rglob("*.xplane.pb"))
+
+
+@pytest.fixture(params=["llada-small", "dream-small"])
+def subject(request, minute_shape):
+    config = subjects.SHAPES[request.param][request.param].replace(**SIZES)
+    return subjects.random_subject(request.param, config, prompts=2)
+
+
+def test_the_baselines_sample_as_dlmjax_does(subject):
+    baselines = [Baseline(subject.network), Baseline(subject.network, tuned=True)]
+    error, same = compare.check_agreement(subject, baselines)
+    assert error.value < 1e-4 and same.value == 100
+
+
+def test_a_baseline_on_other_weights_is_refused(minute_shape):
+    config = subjects.SHAPES[minute_shape][minute_shape]
+    ours, other = (subjects.random_subject("", config, 2, seed) for seed in (0, 1))
+    with pytest.raises(DlmjaxError, match="disagree"):
+        list(compare.check_agreement(ours, [Baseline(other.network)]))
+
+
+@pytest.mark.parametrize(
+    ("subject", "objective"),
+    [("llada-small", "sft"), ("dream-small", "dopsd")],
+    indirect=["subject"],
+)
+def test_the_baselines_train_as_dlmjax_does(subject, objective):
+    greedy = {"temperature": 0, "top_p": 1, "order_temperature": 0} if objective == "dopsd" else {}
+    recipe = Recipe(objective=objective, rollout=greedy, window=8, steps=9, rank=4)
+    [rollout] = recipe.rollout_cells(subject.config, 8) if greedy else [None]
+    examples = [Example(ids) if greedy else Example(ids, ids[:5]) for ids in subject.prompts]
+    ours = Trainer(subject.network, subject.mesh, recipe).step(examples)["loss"]
+    for tuned in (False, True):
+        theirs = BaselineTrainer(Baseline(subject.network, tuned=tuned), recipe)
+        assert theirs.step(examples, rollout) == pytest.approx(ours, rel=1e-3)
 
 
 def test_the_arithmetic_of_a_step():

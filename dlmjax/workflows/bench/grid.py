@@ -11,8 +11,8 @@ from dlmjax.evaluation.grid import grid_cells
 from dlmjax.models.weights import random_transformer
 from dlmjax.sampling.axes import Axes
 from dlmjax.sampling.sampler import Sampler
-from dlmjax.workflows.bench import contest, measure
-from dlmjax.workflows.bench.contest import Trial
+from dlmjax.workflows.bench import compare, measure
+from dlmjax.workflows.bench.compare import Trial
 from dlmjax.workflows.bench.measure import Figure
 from dlmjax.workflows.bench.subjects import Subject
 
@@ -21,13 +21,13 @@ _COUNTED_PROMPTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
-    """A trial, and how much of one item's grid it stands for."""
+class WeightedTrial:
+    """A trial, and the number of steps of one item's grid that it represents."""
 
     trial: Trial
     steps: int
     forwards: float | None = None
-    """Those that dlmjax needs for `steps`; None if the trial is all of them."""
+    """The forward passes that dlmjax needs for `steps`; None if the trial is the whole grid."""
 
 
 def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figure]:
@@ -37,26 +37,26 @@ def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figur
     axes: Axes = {"remasking": list(rules), "stop_at_end": [subject.stop_at_end]}
     cells = grid_cells(subject.config, subject.defaults, axes)
     trial = Trial(subject.prompts, cells)
-    shares = [Share(trial, trial.steps)] if whole else _sample(subject, cells)
+    shares = [WeightedTrial(trial, trial.steps)] if whole else _sample(subject, cells)
     steps = sum(share.steps for share in shares)
 
-    rival_ms = {}
+    baseline_ms = {}
     if with_torch:
-        rivals = contest.baselines(subject, shares[len(shares) // 2].trial)
-        yield from contest.check_agreement(subject, list(rivals.values()))
-        for name, rival in rivals.items():
+        baselines = compare.sampling_baselines(subject, shares[len(shares) // 2].trial)
+        yield from compare.check_agreement(subject, list(baselines.values()))
+        for name, baseline in baselines.items():
             taken = [
-                contest.time_baseline(rival, s.trial) * s.steps / s.trial.steps for s in shares
+                compare.time_baseline(baseline, s.trial) * s.steps / s.trial.steps for s in shares
             ]
-            rival_ms[name] = 1e3 * sum(taken) / steps
-            unit = f"ms per item-step, batch {rival.batch_size}"
-            yield Figure(f"PyTorch, {name}", rival_ms[name], unit)
+            baseline_ms[name] = 1e3 * sum(taken) / steps
+            unit = f"ms per item-step, batch {baseline.batch_size}"
+            yield Figure(f"PyTorch, {name}", baseline_ms[name], unit)
     yield measure.PYTORCH_DONE
 
     rate = measure.matmul_rate(subject.dtype)
     yield Figure("matmul rate", rate / 1e12, "TFLOP/s")
     measure.reset_peak_memory()
-    timings = [contest.time_engine(subject, share.trial) for share in shares]
+    timings = [compare.time_engine(subject, share.trial) for share in shares]
     scale = [
         share.forwards / timing.usage.forwards if share.forwards else 1 / len(subject.prompts)
         for share, timing in zip(shares, timings, strict=True)
@@ -73,31 +73,31 @@ def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figur
     yield Figure("padding and idle rows", 100 * (1 - needed / run), "% of tokens run")
     yield Figure("compile time", sum(timing.compile_seconds for timing in timings), "s")
     yield Figure("peak memory", measure.peak_memory(), "GiB")
-    for name, ms in rival_ms.items():
+    for name, ms in baseline_ms.items():
         yield Figure(f"speed-up over {name}", ms / (1e3 * seconds / steps), "×")
 
 
-def _sample(subject: Subject, cells: list[Sampler]) -> list[Share]:
+def _sample(subject: Subject, cells: list[Sampler]) -> list[WeightedTrial]:
     forwards = _count_forwards(subject, cells)
     shares = []
     for (rule, block), group in itertools.groupby(cells, lambda c: (c.remasking, c.block_length)):
         steps = Trial([], list(group)).steps
-        trial = contest.one_block(subject, block, _SAMPLED_STEPS, remasking=rule)
-        shares.append(Share(trial, steps, forwards[rule, block]))
+        trial = compare.one_block(subject, block, _SAMPLED_STEPS, remasking=rule)
+        shares.append(WeightedTrial(trial, steps, forwards[rule, block]))
     return shares
 
 
 def _count_forwards(subject: Subject, cells: list[Sampler]) -> dict[tuple[str, int], float]:
-    """Run the whole grid on a minute model: the steps skipped do not depend on the weights."""
+    """Run the whole grid on a tiny model: the steps skipped do not depend on the weights."""
     sizes = dict.fromkeys(["width", "head_size", "mlp_width", "vocab_size"], 8)
     config = subject.config.replace(
         **sizes, depth=1, heads=1, kv_heads=1, mask_id=0, end_ids=(1,), attention="xla"
     )
-    minute = dataclasses.replace(
+    tiny = dataclasses.replace(
         subject, network=random_transformer(config, subject.dtype, subject.mesh)
     )
     trial = Trial([np.arange(2, 8)] * _COUNTED_PROMPTS, cells)
-    _, responses = contest.run_engine(minute, trial)
+    _, responses = compare.run_engine(tiny, trial)
     counts: collections.Counter[tuple[str, int]] = collections.Counter()
     for response in responses:
         counts[cells[response.cell].remasking, cells[response.cell].block_length] += (

@@ -8,7 +8,7 @@ import numpy as np
 from dlmjax.models.devices import can_run_fp8
 from dlmjax.models.predict import predict
 from dlmjax.terminal import notice
-from dlmjax.workflows.bench import contest, measure
+from dlmjax.workflows.bench import compare, measure
 from dlmjax.workflows.bench.measure import Figure
 from dlmjax.workflows.bench.subjects import Subject
 
@@ -38,7 +38,7 @@ def time_fp8(subject: Subject) -> Iterator[Figure]:
         np.asarray(predict(each.network, each.mesh, canvases, targets))[: len(canvases)]
         for each in (quantized, subject)
     )
-    yield Figure("logit error of FP8", contest.relative_error(logits, exact_logits), "relative")
+    yield Figure("logit error of FP8", compare.relative_error(logits, exact_logits), "relative")
     same = np.mean(logits.argmax(-1) == exact_logits.argmax(-1))
     yield Figure("likeliest tokens kept by FP8", 100 * float(same), "%")
     steps = 2 if measure.on_cpu() else 4
@@ -48,6 +48,6 @@ def time_fp8(subject: Subject) -> Iterator[Figure]:
 
 
 def _ms_per_forward(subject: Subject, steps: int, cache: str | None = None) -> float:
-    trial = contest.one_block(subject, _BLOCK, steps, schedule="even", cache=cache)
-    timing = contest.time_engine(subject, trial)
+    trial = compare.one_block(subject, _BLOCK, steps, schedule="even", cache=cache)
+    timing = compare.time_engine(subject, trial)
     return 1e3 * timing.seconds / timing.usage.forwards

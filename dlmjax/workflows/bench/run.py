@@ -11,9 +11,11 @@ from typing import Any
 
 import jax
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.models.devices import describe_hardware, refuse_two_cudnns
 from dlmjax.models.model import Model
+from dlmjax.settings import Count
 from dlmjax.terminal import notice
 from dlmjax.workflows.bench import choices, grid, measure, modes, subjects, training
 from dlmjax.workflows.bench.measure import Figure
@@ -23,11 +25,12 @@ PARTS = ("grid", "cache", "fp8", "sft", "dopsd", "choices")
 _WITH_BASELINES = ("grid", "sft", "dopsd")
 
 
+@checked
 def bench(
     shape: str | None = None,
     parts: Sequence[str] = PARTS,
     *,
-    prompts: int | None = None,
+    prompts: Count | None = None,
     whole_grid: bool = False,
     model: str | None = None,
     prompt_file: Path | None = None,
@@ -67,8 +70,10 @@ def bench(
             subject = dataclasses.replace(subject, defaults={**subject.defaults, "window": window})
         started = {part: runners[part](subject) for part in parts}
         for part in [part for part in parts if part in _WITH_BASELINES]:
-            rivals = itertools.takewhile(lambda f: f is not measure.PYTORCH_DONE, started[part])
-            records += _show(subject, part, rivals)
+            of_baselines = itertools.takewhile(
+                lambda f: f is not measure.PYTORCH_DONE, started[part]
+            )
+            records += _show(subject, part, of_baselines)
         with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
             for part in parts:
                 records += _show(subject, part, started[part])
@@ -86,8 +91,6 @@ def _show(subject: Subject, part: str, figures: Iterator[Figure]) -> Iterator[di
 def _subjects(
     shape: str | None, count: int | None, model: str | None, prompt_file: Path | None
 ) -> Iterator[Subject]:
-    if count is not None and count < 1:
-        raise DlmjaxError(f"the number of prompts must be 1 or more, not {count}")
     if model or prompt_file:
         if not (model and prompt_file) or shape:
             raise DlmjaxError("give either a shape, or a model together with a file of prompts")

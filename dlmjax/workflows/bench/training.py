@@ -27,11 +27,11 @@ def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
     recipe = load_recipe("sft", subject.config.family, steps=1000)
     prompts = (subject.prompts * recipe.batch_size)[: recipe.batch_size]
     examples = [Example(ids, np.resize(ids, _ANSWER_TOKENS)) for ids in prompts]
-    rival_ms, losses = {}, []
-    for name, rival in _rivals(subject, recipe) if with_torch else ():
-        losses.append(rival.step(examples))
-        rival_ms[name] = _ms_each(functools.partial(rival.step, examples), examples, _SFT_RUNS)
-        yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
+    baseline_ms, losses = {}, []
+    for name, peft in _baselines(subject, recipe) if with_torch else ():
+        losses.append(peft.step(examples))
+        baseline_ms[name] = _ms_each(functools.partial(peft.step, examples), examples, _SFT_RUNS)
+        yield Figure(f"PyTorch with PEFT, {name}", baseline_ms[name], _UNIT)
     yield measure.PYTORCH_DONE
 
     trainer = Trainer(subject.network, subject.mesh, recipe)
@@ -40,7 +40,7 @@ def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
     if not all(math.isclose(loss, other, rel_tol=tolerance) for other in losses):
         raise DlmjaxError(f"the first loss is {loss} in dlmjax and {losses} in PyTorch")
     ms = _ms_each(lambda: (trainer.step(examples), trainer.weights), examples, _SFT_RUNS)
-    yield from _against("SFT", ms, rival_ms)
+    yield from _against("SFT", ms, baseline_ms)
 
 
 def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterator[Figure]:
@@ -53,24 +53,24 @@ def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterat
     )
     examples = [Example(ids) for ids in subject.prompts[: exact.batch_size]]
     yield Figure("batch", len(examples), "examples")
-    [rollout], rival_ms = exact.rollout_cells(subject.config, window), {}
-    for name, rival in _rivals(subject, exact) if with_torch else ():
-        # `torch.compile` has to meet every batch size of the timed step.
-        if rival.baseline.tuned and not measure.on_cpu():
-            rival.step(examples, rollout)
+    [rollout], baseline_ms = exact.rollout_cells(subject.config, window), {}
+    for name, peft in _baselines(subject, exact) if with_torch else ():
+        # `torch.compile` must see every batch size before the timed step.
+        if peft.baseline.tuned and not measure.on_cpu():
+            peft.step(examples, rollout)
         else:
-            rival.step(examples[:2], rollout.replace(window=4, block_length=4))
-        rival_ms[name] = _ms_each(functools.partial(rival.step, examples, rollout), examples)
-        yield Figure(f"PyTorch with PEFT, {name}", rival_ms[name], _UNIT)
+            peft.step(examples[:2], rollout.replace(window=4, block_length=4))
+        baseline_ms[name] = _ms_each(functools.partial(peft.step, examples, rollout), examples)
+        yield Figure(f"PyTorch with PEFT, {name}", baseline_ms[name], _UNIT)
     yield measure.PYTORCH_DONE
 
     for name, recipe in [("exact", exact), ("sampled", sampled)]:
-        # The pace is not compiled in, so a quick rollout meets nearly every shape.
+        # `tokens_per_step` is not compiled in, so a quick rollout compiles nearly every shape.
         quick = recipe.replace(rollout={"tokens_per_step": math.gcd(window, window // 4)})
         _first_step(Trainer(subject.network, subject.mesh, quick), examples)
         trainer = Trainer(subject.network, subject.mesh, recipe)
         taken, _ = measure.without_compiling(functools.partial(_first_step, trainer, examples))
-        yield from _against(name, 1e3 * taken / len(examples), rival_ms)
+        yield from _against(name, 1e3 * taken / len(examples), baseline_ms)
 
 
 def _first_step(trainer: Trainer, examples: list[Example]) -> None:
@@ -79,7 +79,7 @@ def _first_step(trainer: Trainer, examples: list[Example]) -> None:
     jax.block_until_ready(trainer.weights)
 
 
-def _rivals(subject: Subject, recipe: Recipe) -> Iterator[tuple[str, Any]]:
+def _baselines(subject: Subject, recipe: Recipe) -> Iterator[tuple[str, Any]]:
     from dlmjax.workflows.bench.baseline import Baseline, release_memory
     from dlmjax.workflows.bench.baseline_training import BaselineTrainer
 
@@ -93,7 +93,7 @@ def _ms_each(step: Callable[[], Any], examples: list[Example], runs: int = 1) ->
     return 1e3 * statistics.median(measure.seconds(step) for _ in range(runs)) / len(examples)
 
 
-def _against(name: str, ms: float, rival_ms: dict[str, float]) -> Iterator[Figure]:
+def _against(name: str, ms: float, baseline_ms: dict[str, float]) -> Iterator[Figure]:
     yield Figure(f"dlmjax, {name}", ms, _UNIT)
-    for rival, theirs in rival_ms.items():
-        yield Figure(f"speed-up of {name} over {rival}", theirs / ms, "×")
+    for baseline, theirs in baseline_ms.items():
+        yield Figure(f"speed-up of {name} over {baseline}", theirs / ms, "×")

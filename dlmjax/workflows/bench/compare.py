@@ -58,7 +58,7 @@ def run_engine(subject: Subject, trial: Trial) -> tuple[Usage, list[Response]]:
 
 def time_engine(subject: Subject, trial: Trial) -> Timing:
     """A run through the whole engine, host work included, in which nothing had to be compiled."""
-    # The pace is not compiled in, so two steps a block meet every shape.
+    # `tokens_per_step` is not compiled in, so a run of two steps a block compiles every shape.
     quick = [cell.replace(tokens_per_step=max(cell.block_length // 2, 1)) for cell in trial.cells]
     with measure.compile_times() as compiling:
         run_engine(subject, Trial(trial.prompts, list(dict.fromkeys(quick))))
@@ -72,7 +72,7 @@ def time_engine(subject: Subject, trial: Trial) -> Timing:
     return Timing(taken, sum(compiling), flops, usage)
 
 
-def baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
+def sampling_baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
     """The published way, and the tuned one at the batch size that runs a step fastest."""
     from dlmjax.workflows.bench.baseline import Baseline
 
@@ -90,7 +90,7 @@ def baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
 
 
 def time_baseline(baseline: "Baseline", trial: Trial) -> float:
-    """Seconds for each prompt. A baseline is spared all but a few batches of them."""
+    """Seconds for each prompt. Only the first few batches are run."""
     from dlmjax.workflows.bench.baseline import release_memory
 
     prompts = trial.prompts[: 128 if baseline.tuned else 32]
@@ -99,7 +99,7 @@ def time_baseline(baseline: "Baseline", trial: Trial) -> float:
     return taken / len(prompts)
 
 
-def check_agreement(subject: Subject, rivals: Sequence["Baseline"]) -> Iterator[Figure]:
+def check_agreement(subject: Subject, baselines: Sequence["Baseline"]) -> Iterator[Figure]:
     """Compare logits and greedy tokens. In bfloat16, near-ties are expected to fall either way."""
     prompts, config = subject.prompts[:2], subject.config
     cell = subject.cell(
@@ -112,10 +112,12 @@ def check_agreement(subject: Subject, rivals: Sequence["Baseline"]) -> Iterator[
     tokens = np.stack([response.tokens for response in responses])
 
     errors, same = [], []
-    for rival in rivals:
-        theirs = rival.logits(*rival.canvas(prompts, 16), slice(-16, None)).float().cpu().numpy()
+    for baseline in baselines:
+        theirs = (
+            baseline.logits(*baseline.canvas(prompts, 16), slice(-16, None)).float().cpu().numpy()
+        )
         errors.append(relative_error(theirs, ours))
-        same.append(float(np.mean(rival.generate(prompts, cell) == tokens)))
+        same.append(float(np.mean(baseline.generate(prompts, cell) == tokens)))
     yield Figure("logit error against PyTorch", max(errors), "relative")
     yield Figure("tokens equal to PyTorch's", 100 * min(same), "%")
     exact = subject.dtype == np.float32

@@ -1,0 +1,29 @@
+from .data.sources import load_items as load_items
+from .errors import DlmjaxError as DlmjaxError
+from .evaluation.importing import score as score
+from .evaluation.results import Results as Results
+from .evaluation.sweeping import sweep as sweep
+from .evaluation.utility.measuring import utility as utility
+from .evaluation.utility.results import UtilityResults as UtilityResults
+from .models.adapter import Adapter as Adapter
+from .models.adapter_folder import export_adapter as export_adapter
+from .models.distributed import connect as connect
+from .models.model import Model as Model
+from .models.model import load as load
+from .reporting.report import report as report
+from .runtime import configure as configure
+from .sampling.checking import check_rule as check_rule
+from .sampling.denoiser import Denoiser as Denoiser
+from .sampling.generation import generate as generate
+from .sampling.infilling import infill as infill
+from .sampling.protocol import Rule as Rule
+from .sampling.protocol import Schedule as Schedule
+from .sampling.protocol import Step as Step
+from .sampling.sampler import Sampler as Sampler
+from .sampling.traces import Generation as Generation
+from .training.loop import train as train
+from .training.skew import group_skew as group_skew
+from .workflows.demo import demo as demo
+from .workflows.study import study as study
+
+__version__: str
