@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import h200
 import jax
 import numpy as np
+import optax
+from flax import nnx
 from jax.sharding import Mesh
 
 from dlmjax.models import batch_limits
@@ -15,7 +17,7 @@ from dlmjax.models.config import Config
 from dlmjax.models.linear import Lora
 from dlmjax.models.lora import lora_shapes
 from dlmjax.models.mesh import ROWS, row_shards, split_by_row
-from dlmjax.models.transformer import PROJECTIONS, Transformer
+from dlmjax.models.transformer import PROJECTIONS, Transformer, linears
 from dlmjax.training import dopsd, memory, optimizer, parts
 from dlmjax.training.batch import Batch
 from dlmjax.training.fairness import TERMS
@@ -51,10 +53,9 @@ def shaped(on: Mesh, shape: tuple[int, ...], dtype: Any, *axes: Any) -> Any:
 
 def adapted_network(config: Config, on: Mesh) -> Transformer:
     network, shapes = h200.abstract_network(config, on), lora_shapes(config, RANK, PROJECTIONS)
-    for number, layer in enumerate(network.layers):
-        for name in PROJECTIONS:
-            a, b = (shapes[f"layers.{number}.{name}.lora.{half}"] for half in "ab")
-            getattr(layer, name).lora = Lora(*(shaped(on, each, "f4") for each in (a, b, ())))
+    for name, linear in linears(network).items():
+        a, b = (shapes[f"{name}.lora.{half}"] for half in "ab")
+        linear.lora = Lora(*(shaped(on, each, "f4") for each in (a, b, ())))
     return network
 
 
@@ -66,12 +67,12 @@ def sizer_beside(held: int, on: Mesh, device_memory: float) -> BatchSizer:
 def step(config: Config, on: Mesh, shape: Shape, device_memory: float = h200.MEMORY) -> Compiled:
     """A LoRA step of one full micro-batch, from its targets to the update."""
     shapes = lora_shapes(config, RANK, PROJECTIONS)
-    pieces = parts.split(adapted_network(config, on), shapes, BFLOAT16)
+    pieces = parts.split(adapted_network(config, on), nnx.LoRAParam, np.float32, packed=True)
     zeros = {name: np.broadcast_to(np.float32(0), each) for name, each in shapes.items()}
     layer, ends = h200.abstract(parts.pack([pieces[0], pieces[-1]], zeros), on)
     weights = [layer] * config.depth + [ends]
     with jax.sharding.use_abstract_mesh(on.abstract_mesh):
-        states = h200.abstract([jax.eval_shape(optimizer.start, w)[1] for w in weights], on)
+        states = h200.abstract(jax.eval_shape(optimizer.start, weights)[1], on)
     gradient = weights
     held = h200.device_bytes((pieces, weights, states, gradient))
 
@@ -93,9 +94,8 @@ def step(config: Config, on: Mesh, shape: Shape, device_memory: float = h200.MEM
 
     def run(pieces: Any, weights: Any, states: Any, batch: Any, targets: Any, settings: Any) -> Any:
         sums = accumulate(optimizer.no_sums(weights, 1.0), pieces, weights, batch, targets)
-        norm = optimizer.squared_norm(sums.gradient)
-        each_part = zip(weights, states, sums.gradient, strict=True)
-        return norm, [optimizer.update(*each, settings) for each in each_part]
+        norm = jax.jit(optax.tree.norm)(sums.gradient)
+        return norm, optimizer.update(weights, states, sums.gradient, settings, None)
 
     arguments = pieces, weights, states, batch, targets, shaped(on, (3,), "f4")
     work = h200.compile_stages(on, run, *arguments)
@@ -113,7 +113,7 @@ def teacher_batch(config: Config, on: Mesh, target_rows: int) -> Compiled:
 
     def run(teacher: Transformer, inputs: Any, answers: Any) -> Any:
         targets = dopsd._no_targets(shape)
-        targets = dopsd._add_answers(targets, teacher.unembedding, teacher(*inputs), *answers)
+        targets = dopsd._add_to_targets(targets, teacher.unembedding, teacher(*inputs), *answers)
         return jax.jit(split_by_row, donate_argnums=0)(targets)
 
     work = h200.compile_stages(on, run, teacher, inputs, answers)

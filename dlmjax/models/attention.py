@@ -6,11 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import ROWS, current_mesh
+from dlmjax.models.mesh import current_mesh, spec
 
 Heads = Float[Array, "rows tokens heads head_size"]
 
@@ -44,9 +43,8 @@ def attend(
     attend_shard = functools.partial(implementation, causal=causal)
     if mesh := current_mesh():
         # Left to the partitioner, cuDNN's call would miss the compilation cache on every run.
-        head_axis = None if config.kv_heads % mesh.shape["tensor"] else "tensor"
-        heads = PartitionSpec(ROWS, None, head_axis)
-        in_specs = (heads, heads, heads, PartitionSpec(ROWS))
+        heads = spec("rows", None, None if config.kv_heads % mesh.shape["tensor"] else "heads")
+        in_specs = (heads, heads, heads, spec("rows"))
         sharded = jax.shard_map(attend_shard, in_specs=in_specs, out_specs=heads, check_vma=False)
         return sharded(query, key, value, lengths)
     return attend_shard(query, key, value, lengths)

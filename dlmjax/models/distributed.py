@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import jax
 import psutil
+
+# JAX has no public way to its coordinator's key-value store; Orbax also uses this one.
 from jax._src.distributed import global_state
 
 from dlmjax.errors import DlmjaxError

@@ -14,10 +14,11 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from dlmjax.errors import unknown
+from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.models.config import Config
-from dlmjax.models.linear import Linear, Lora, project
-from dlmjax.models.transformer import PROJECTIONS, Transformer
+from dlmjax.models.families import FAMILIES, Family
+from dlmjax.models.linear import Lora, project
+from dlmjax.models.transformer import PROJECTIONS, Transformer, linears
 from dlmjax.models.weights import Shape, parameter_shapes
 
 Tensors = Mapping[str, Any]
@@ -27,13 +28,20 @@ Tensors = Mapping[str, Any]
 _MOST_WEIGHTS_MERGED = 2**28
 
 
+def projection_names(family: Family) -> dict[str, str]:
+    """A checkpoint's name for each projection, such as `q_proj` → ours."""
+    return {family.module_names[name].rpartition(".")[2]: name for name in PROJECTIONS}
+
+
 def lora_shapes(config: Config, rank: int, projections: Iterable[str]) -> dict[str, Shape]:
     """A projection goes by our name for it or by the checkpoint's, such as `q_proj`."""
-    ours = {config.family.module_names[name].rpartition(".")[2]: name for name in PROJECTIONS}
-    ours |= {name: name for name in PROJECTIONS}
-    for name in projections:
-        if name not in ours:
-            raise unknown(f"{config.family_name} projection", name, ours)
+    ours = projection_names(config.family) | {name: name for name in PROJECTIONS}
+    for name in set(projections) - set(ours):
+        elsewhere = (projection_names(family).get(name) for family in FAMILIES.values())
+        if meant := next(filter(None, elsewhere), None):
+            own = config.family.module_names[meant].rpartition(".")[2]
+            raise DlmjaxError(f"{config.family_name} has no {name!r}: did you mean {own!r}?")
+        raise unknown(f"{config.family_name} projection", name, ours)
     wanted = {ours[name] for name in projections}
     shapes: dict[str, Shape] = {}
     for parameter, shape in parameter_shapes(config).items():
@@ -60,30 +68,24 @@ def with_lora(base: Transformer, tensors: Tensors, scale: float, mesh: Mesh) -> 
     placed, factor = jax.device_put(
         (wide, np.asarray(scale, jnp.float32)), NamedSharding(mesh, PartitionSpec())
     )
-    network = jax.tree.map(lambda leaf: leaf, base)
-    for module in {name.rpartition(".")[0] for name in tensors}:
-        _, number, projection, _ = module.split(".")
-        linear = getattr(network.layers[int(number)], projection)
-        linear.lora = Lora(placed[f"{module}.a"], placed[f"{module}.b"], factor)
+    network = nnx.clone(base)
+    for name, linear in linears(network).items():
+        if f"{name}.lora.a" in placed:
+            linear.lora = Lora(placed[f"{name}.lora.a"], placed[f"{name}.lora.b"], factor)
     return network
 
 
 def merged_if_small(network: Transformer) -> Transformer:
     """For many forward passes: a small float32 model with its adapter added to its matrices."""
     is_wide = network.embedding.weight.dtype == jnp.float32
-    if not (is_wide and network.config.weights <= _MOST_WEIGHTS_MERGED and _adapted(network)):
+    if not is_wide or network.config.weights > _MOST_WEIGHTS_MERGED:
         return network
-    merged = jax.tree.map(lambda leaf: leaf, network)
-    for linear in _adapted(merged):
+    merged = nnx.clone(network)
+    for linear in (each for each in linears(merged).values() if each.lora is not None):
         weight = linear.weight[...]
         total = jax.device_put(_add_update(weight, linear.lora), weight.sharding)
         linear.weight, linear.lora = nnx.Param(total), None
     return merged
-
-
-def _adapted(network: Transformer) -> list[Linear]:
-    linears = (getattr(layer, name) for layer in network.layers for name in PROJECTIONS)
-    return [linear for linear in linears if linear.lora is not None]
 
 
 @jax.jit

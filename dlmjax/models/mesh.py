@@ -1,6 +1,7 @@
 """The device mesh, and how rows and weights are laid over it."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,32 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from dlmjax.errors import DlmjaxError
 
 ROWS = ("data", "fsdp")
-"""Rows are split over both axes; weights are split over `fsdp` and gathered a layer at a time."""
+
+_MESH_AXES = {
+    "rows": ROWS,
+    "heads": "tensor",
+    "mlp": "tensor",
+    # Weights that are split over `fsdp` are gathered a layer at a time.
+    "width": "fsdp",
+    "vocab": "fsdp",
+    "vocab_width": "tensor",
+    # With `fsdp` first, each device's tokens are among those of the head that it already holds.
+    "target_vocab": ("fsdp", "data"),
+}
+"""Logical axis → the axes of the mesh over which it is split."""
 
 _WEIGHT_AXES = {
-    **dict.fromkeys(["query", "key", "value", "gate", "up"], ("tensor", "fsdp")),
-    **dict.fromkeys(["output", "down"], ("fsdp", "tensor")),
-    **dict.fromkeys(["embedding", "head"], ("fsdp", "tensor")),
+    **dict.fromkeys(["query", "key", "value"], ("heads", "width")),
+    **dict.fromkeys(["gate", "up"], ("mlp", "width")),
+    **dict.fromkeys(["embedding", "head"], ("vocab", "vocab_width")),
+    "output": ("width", "heads"),
+    "down": ("width", "mlp"),
 }
+
+
+def spec(*axes: str | None) -> PartitionSpec:
+    """How an array is split whose leading dimensions are these logical axes."""
+    return PartitionSpec(*(axis and _MESH_AXES[axis] for axis in axes))
 
 
 def make_mesh(devices: Sequence[Any], fsdp: int = 1, tensor: int = 1) -> Mesh:
@@ -33,13 +53,13 @@ def row_shards(mesh: Mesh | AbstractMesh) -> int:
 
 
 def row_sharding(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(ROWS))
+    return NamedSharding(mesh, spec("rows"))
 
 
 def weight_sharding(mesh: Mesh, parameter: str, shape: tuple[int, ...]) -> NamedSharding:
     """Matrices are split along each axis that the mesh divides; the rest is replicated."""
-    module, kind = parameter.split(".")[-2:]
-    axes = _WEIGHT_AXES.get(module, ()) if kind == "weight" else ()
+    module = re.search(r"(\w+)\.weight\b", parameter)
+    axes = spec(*_WEIGHT_AXES.get(module[1], ())) if module else ()
     sized = zip(axes, shape, strict=False)
     return NamedSharding(
         mesh, PartitionSpec(*(None if size % mesh.shape[axis] else axis for axis, size in sized))
@@ -52,25 +72,22 @@ def current_mesh() -> AbstractMesh | None:
     return mesh if mesh.size > 1 and {*ROWS, "tensor"} <= set(mesh.auto_axes) else None
 
 
-def constrain(arrays: Any, *axes: Any) -> Any:
-    """Inside `jit`, split the leading dimensions of arrays over these axes of the current mesh."""
-    if current_mesh() is None:
-        return arrays
-    return jax.lax.with_sharding_constraint(arrays, PartitionSpec(*axes))
+def constrain(arrays: Any, *axes: str | None) -> Any:
+    """Inside `jit`, split the leading dimensions of arrays as these logical axes."""
+    return jax.lax.with_sharding_constraint(arrays, spec(*axes)) if current_mesh() else arrays
 
 
 def split_by_row(arrays: Any) -> Any:
     """Inside `jit`, keep arrays split by row over the current mesh, so weights move to them."""
-    return constrain(arrays, ROWS)
+    return constrain(arrays, "rows")
 
 
 def split_as_weights(tree: Any) -> Any:
-    """Inside `jit`, split each array as the weight that its key names, and replicate the rest."""
+    """Inside `jit`, split each array as the weight that its path names, and replicate the rest."""
     mesh: Any = jax.sharding.get_abstract_mesh()
 
     def split(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
-        name = getattr(path[-1], "key", None) if path else None
-        spec = weight_sharding(mesh, name, x.shape).spec if name else PartitionSpec()
-        return jax.lax.with_sharding_constraint(x, spec)
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        return jax.lax.with_sharding_constraint(x, weight_sharding(mesh, name, x.shape).spec)
 
     return jax.tree.map_with_path(split, tree)

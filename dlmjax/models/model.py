@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError, unknown
@@ -93,8 +94,9 @@ class Model:
         return Path(self.name).resolve().name
 
     @functools.cached_property
+    @jax.ensure_compile_time_eval()  # its first use may be inside a user's `jit`
     def network(self) -> Transformer:
-        """The transformer, with the adapter if there is one."""
+        """The weights as a pytree, with the adapter if there is one. See `Transformer.logits`."""
         if not self._loaded_base:
             read = self.checkpoint.read
             self._loaded_base.append(
@@ -113,14 +115,43 @@ class Model:
         vars(other).pop("network", None)
         return other
 
-    def logits(self, ids: Ids) -> Float[np.ndarray, "len(ids) vocab"]:
-        """Row i predicts position i, whatever the family."""
-        tokens = self.check_ids(ids)
-        if len(tokens) > (most := _MOST_LOGITS // self.config.vocab_size):
-            raise DlmjaxError(f"logits takes at most {most:,} tokens, not {len(tokens):,}")
-        logits = predict(self.network, self.mesh, [tokens], [np.arange(len(tokens))])
-        # Each further device has a row of padding, which need not come to the host.
-        return np.array(np.asarray(logits[0])[: len(tokens)])
+    def logits(self, ids: Any, lengths: Any = None) -> Float[np.ndarray | Array, "*ids vocab"]:
+        """One forward pass, which also runs under `jit`, `vmap` and `grad`.
+
+        Args:
+            ids: Token ids, `[tokens]` or `[rows, width]` padded on the right.
+            lengths: The tokens in each row; by default all.
+
+        Returns:
+            Float32 logits, in which entry i predicts position i in every family. They are a NumPy
+            array for one plain sequence, and otherwise a JAX array.
+
+        Example:
+            >>> dlmjax.load("demo").logits([[5, 6, 7], [5, 6, 0]], [3, 2]).shape[:2]
+            (2, 3)
+        """
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((ids, lengths))):
+            ids = self._check_batch(ids, lengths)
+            # Inside a user's `jit`, even an operation on constants gives a tracer.
+            if ids.ndim == 1 and lengths is None and not isinstance(jnp.sign(0), jax.core.Tracer):
+                logits = predict(self.network, self.mesh, [ids], [np.arange(len(ids))])
+                # Each further device has a row of padding, which need not come to the host.
+                return np.array(np.asarray(logits[0])[: len(ids)])
+        return self.network.logits(ids, lengths)
+
+    def _check_batch(self, ids: Any, lengths: Any) -> np.ndarray:
+        rows = ids if np.iterable(ids) and len(ids) and np.iterable(ids[0]) else [ids]
+        widths = [np.size(row) for row in rows]
+        counts = np.ravel(widths if lengths is None else lengths)
+        if len(set(widths)) > 1 or len(counts) != len(rows) or counts.dtype.kind not in "iu":
+            raise DlmjaxError("pad the rows of ids to one width, and give a length for each")
+        for row, count in zip(rows, counts, strict=True):
+            if lengths is not None and not 0 < count <= widths[0]:
+                raise DlmjaxError(f"a length must be from 1 to {widths[0]}, not {count}")
+            self.check_ids(row if lengths is None else row[:count])
+        if sum(widths) > (most := _MOST_LOGITS // self.config.vocab_size):
+            raise DlmjaxError(f"logits takes at most {most:,} tokens, not {sum(widths):,}")
+        return np.asarray(ids, np.int32)
 
     def check_ids(self, ids: Ids, window: int = 0, what: str = "the prompt") -> np.ndarray:
         """`ids` as an array, if the model can take them with `window` more tokens after."""

@@ -12,7 +12,7 @@ from dlmjax.errors import DlmjaxError
 from dlmjax.files import read_json, write_json
 from dlmjax.models.adapter import Adapter, Record
 from dlmjax.models.checkpoint import open_tensors, write_tensors
-from dlmjax.models.families import LLADA, LLAMA, Family
+from dlmjax.models.families import FAMILIES, Family
 from dlmjax.models.transformer import PROJECTIONS
 from dlmjax.terminal import notice
 
@@ -108,7 +108,7 @@ def _read_tensors(path: Path) -> tuple[Family, dict[str, np.ndarray]]:
         stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
     if not stored:
         raise DlmjaxError(f"{path} holds no tensors")
-    layout = LLADA if any(LLADA.layer_prefix in name for name in stored) else LLAMA
+    layout = max(FAMILIES.values(), key=lambda f: sum(f.layer_prefix in name for name in stored))
     ours = {layout.module_names[name]: name for name in PROJECTIONS}
     tensors = {}
     for name, tensor in stored.items():

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from dlmjax.files import atomic_write, write_json
-from dlmjax.models.checkpoint import INDEX, SINGLE_FILE, SMALL_FILES, Checkpoint, write_tensors
+from dlmjax.models.checkpoint import INDEX, SMALL_FILES, Checkpoint, write_tensors
 
 _SHARD_BYTES = 2**31
 
@@ -17,27 +18,18 @@ def write_model(
     folder: Path, like: Checkpoint, weights: Mapping[str, Any], dtype: np.dtype
 ) -> None:
     """`weights` go by our names. The config and the tokenizer are those of `like`."""
-    shards: dict[int, list[str]] = {}
-    total = 0
-    for name, weight in weights.items():
-        shards.setdefault(total // _SHARD_BYTES, []).append(name)
-        total += weight.size * dtype.itemsize
-
-    file_of: dict[str, str] = {}
-    for number, names in enumerate(shards.values(), start=1):
-        file = (
-            f"model-{number:05}-of-{len(shards):05}.safetensors"
-            if shards.keys() - {0}
-            else SINGLE_FILE
-        )
-        tensors = {
-            like.config.family.tensor_name(name): np.asarray(weights[name]).astype(dtype)
-            for name in names
-        }
-        write_tensors(folder / file, tensors)
-        file_of |= dict.fromkeys(tensors, file)
-    if len(shards) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": file_of})
+    stored = {like.config.family.tensor_name(name): each for name, each in weights.items()}
+    shards = split_state_dict_into_shards_factory(
+        stored,
+        get_storage_size=lambda weight: weight.size * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
+    )
+    for file, names in shards.filename_to_tensors.items():
+        write_tensors(folder / file, {n: np.asarray(stored[n]).astype(dtype) for n in names})
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        write_json(folder / INDEX, index)
     for name in set(SMALL_FILES) - {INDEX, "config.json"}:
         if (like.folder / name).exists():
             with atomic_write(folder / name) as partial:

@@ -6,25 +6,23 @@ code is simply unrolled.
 """
 
 import functools
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from dlmjax.models.attention import Heads, Rotary, attend
 from dlmjax.models.config import Config
 from dlmjax.models.flat import Flat
-from dlmjax.models.linear import PROJECTED, Linear, project_each, wide_project
+from dlmjax.models.linear import Linear, project_each, wide_project
 from dlmjax.models.mesh import constrain, split_by_row
 
 Hidden = Float[Array, "rows tokens width"]
 Indices = Int[Array, "rows tokens"]
 PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")
-Remat = Literal["cheap", "all"] | None
-"""What a backward pass computes again: all but the projections, or each whole layer."""
-REMAT_POLICIES = {"cheap": jax.checkpoint_policies.save_only_these_names(PROJECTED), "all": None}
 
 
 class KeyValues(NamedTuple):
@@ -32,7 +30,7 @@ class KeyValues(NamedTuple):
     value: Heads
 
 
-class Span(NamedTuple):
+class Placement(NamedTuple):
     """Where the tokens being run sit in their rows."""
 
     positions: Indices
@@ -60,48 +58,63 @@ class RMSNorm(nnx.Module):
         return (wide * self.weight[...]).astype(x.dtype)
 
 
-class Layer(nnx.Module):
+class Attention(nnx.Module):
     def __init__(self, config: Config) -> None:
         width, bias = config.width, config.family.qkv_bias
         self.config = config
-        self.attention_norm = RMSNorm(config)
         self.query = Linear(width, config.heads * config.head_size, bias)
         self.key = Linear(width, config.kv_heads * config.head_size, bias)
         self.value = Linear(width, config.kv_heads * config.head_size, bias)
         self.output = Linear(config.heads * config.head_size, width)
-        self.mlp_norm = RMSNorm(config)
-        self.gate = Linear(width, config.mlp_width)
-        self.up = Linear(width, config.mlp_width)
-        self.down = Linear(config.mlp_width, width)
 
     def __call__(
-        self, x: Hidden, span: Span, keep: Indices | None = None, cache: KeyValues | None = None
+        self, x: Hidden, skip: Hidden, at: Placement, keep: Indices | None, cache: KeyValues | None
     ) -> tuple[Hidden, KeyValues]:
-        """Every token gives keys and values, but only those in `keep` are carried further."""
-        config, rotary = self.config, span.rotary
+        config, rotary = self.config, at.rotary
 
         def heads(projected: Hidden) -> Heads:
             return projected.reshape(*projected.shape[:2], -1, config.head_size)
 
+        if keep is None:
+            query, key, value = project_each(x, self.query, self.key, self.value)
+        else:
+            key, value = project_each(x, self.key, self.value)
+            x, skip, rotary = jax.tree.map(lambda y: take(y, keep), (x, skip, rotary))
+            query = self.query(x)
+        seen = KeyValues(at.rotary(heads(key)), heads(value))
+        if cache is not None:
+            seen = jax.tree.map(lambda old, new: _put(old, at.positions, new), cache, seen)
+        # A cached causal pass is one token, and its length already hides what follows.
+        causal = config.family.attention_pattern == "causal" and cache is None
+        mixed = attend(rotary(heads(query)), *seen, at.lengths, config, causal)
+        return self.output(mixed.reshape(*x.shape[:2], -1), residual=skip), seen
+
+
+class Mlp(nnx.Module):
+    def __init__(self, width: int, mlp_width: int) -> None:
+        self.gate, self.up = Linear(width, mlp_width), Linear(width, mlp_width)
+        self.down = Linear(mlp_width, width)
+
+    def __call__(self, x: Hidden, skip: Hidden) -> Hidden:
+        gate, up = project_each(x, self.gate, self.up)
+        return self.down(jax.nn.silu(gate) * up, residual=skip)
+
+
+class Layer(nnx.Module):
+    """Each half adds the skip connection itself, inside its last matrix product."""
+
+    def __init__(self, config: Config) -> None:
+        self.attention_norm, self.attention = RMSNorm(config), Attention(config)
+        self.mlp_norm, self.mlp = RMSNorm(config), Mlp(config.width, config.mlp_width)
+
+    def __call__(
+        self, x: Hidden, at: Placement, keep: Indices | None = None, cache: KeyValues | None = None
+    ) -> tuple[Hidden, KeyValues]:
+        """Every token gives keys and values, but only those in `keep` are carried further."""
         with jax.named_scope("attention"):
-            normed = self.attention_norm(x)
-            if keep is None:
-                query, key, value = project_each(normed, self.query, self.key, self.value)
-            else:
-                key, value = project_each(normed, self.key, self.value)
-                x, normed, rotary = jax.tree.map(lambda y: take(y, keep), (x, normed, rotary))
-                query = self.query(normed)
-            seen = KeyValues(span.rotary(heads(key)), heads(value))
-            if cache is not None:
-                seen = jax.tree.map(lambda old, new: _put(old, span.positions, new), cache, seen)
-            # A cached causal pass is one token, and its length already hides what follows.
-            causal = config.family.causal and cache is None
-            mixed = attend(rotary(heads(query)), *seen, span.lengths, config, causal)
-            x = self.output(mixed.reshape(*x.shape[:2], -1), residual=x)
+            x, seen = self.attention(self.attention_norm(x), x, at, keep, cache)
         with jax.named_scope("mlp"):
-            gate, up = project_each(self.mlp_norm(x), self.gate, self.up)
-            x = self.down(jax.nn.silu(gate) * up, residual=x)
-        return x, seen
+            return self.mlp(self.mlp_norm(x), x), seen
 
 
 class Vocabulary(nnx.Module):
@@ -114,12 +127,12 @@ class Vocabulary(nnx.Module):
         weight = self.weight[...]
         return wide_project(hidden.astype(weight.dtype), weight)
 
-    def split_over(self, *axes: str) -> "Vocabulary":
-        """Inside `jit`, the same vectors with the tokens split over `axes`, or else gathered.
+    def split_over(self, axis: str | None = None) -> "Vocabulary":
+        """Inside `jit`, the same vectors with the tokens split as `axis`, or else gathered.
 
         Call it before a loop: a GPU would otherwise gather the weight on every trip.
         """
-        return constrain(self, axes or None, "tensor")
+        return constrain(self, axis, "vocab_width")
 
 
 class Transformer(nnx.Module):
@@ -134,11 +147,20 @@ class Transformer(nnx.Module):
     def unembedding(self) -> Vocabulary:
         return self.embedding if self.head is None else self.head
 
-    def __call__(
-        self, tokens: Indices, lengths: Int[Array, " rows"], targets: Indices, remat: Remat = None
-    ) -> Hidden:
+    def __call__(self, tokens: Indices, lengths: Int[Array, " rows"], targets: Indices) -> Hidden:
         """The states that predict the positions in `targets`; `unembedding` makes them logits."""
-        return self.run(tokens, lengths, self.predictors(targets), remat=remat)[0]
+        return self.run(tokens, lengths, self.predictors(targets))[0]
+
+    def logits(
+        self, ids: Int[ArrayLike, "*rows tokens"], lengths: Int[ArrayLike, "*rows"] | None = None
+    ) -> Float[Array, "*rows tokens vocab"]:
+        """`Model.logits` as a pure function of this pytree of weights. It checks no values."""
+        shape = jnp.asarray(ids).shape
+        tokens = jnp.asarray(ids).reshape(-1, shape[-1])
+        rows, width = tokens.shape
+        lengths = jnp.full(rows, width) if lengths is None else jnp.asarray(lengths).reshape(rows)
+        hidden = self(tokens, lengths, jnp.tile(jnp.arange(width), (rows, 1)))
+        return self.unembedding.logits(hidden).reshape(*shape, -1)
 
     def predictors(self, targets: Indices) -> Indices:
         """The positions whose states predict the tokens at `targets`."""
@@ -146,7 +168,7 @@ class Transformer(nnx.Module):
 
     def embed(
         self, tokens: Indices, lengths: Int[Array, " rows"], positions: Indices | None = None
-    ) -> tuple[Hidden, Span]:
+    ) -> tuple[Hidden, Placement]:
         """The first layer's input."""
         return _embed(self.embedding, tokens, lengths, positions, self.config)
 
@@ -163,19 +185,17 @@ class Transformer(nnx.Module):
         positions: Indices | None = None,
         cache: list[KeyValues] | None = None,
         store: bool = False,
-        remat: Remat = None,
     ) -> tuple[Hidden, list[KeyValues]]:
         """The final states of the tokens in `keep` and, with `store`, each layer's keys and values.
 
-        Given such a `cache`, which is used up, `tokens` are only those at `positions`.
+        Given such a `cache`, whose buffers are donated, `tokens` are only those at `positions`.
         """
-        x, span = self.embed(tokens, lengths, positions)
-        run_layer = _RUN_LAYER_FOR_GRADIENT[remat] if remat else _run_layer
+        x, placement = self.embed(tokens, lengths, positions)
         *in_layers, at_end = narrowing(self.config, keep)
         stored = []
         for index, (layer, narrow) in enumerate(zip(self.layers, in_layers, strict=True)):
             cached = cache[index] if cache else None
-            x, seen = run_layer(Flat.of(layer), x, span, narrow, cached, store)
+            x, seen = _run_layer(Flat.of(layer), x, placement, narrow, cached, store)
             stored += seen
         return self.finish(x, at_end), stored
 
@@ -189,17 +209,26 @@ class Transformer(nnx.Module):
 
     def with_fp8(self) -> "Transformer":
         """A copy whose layers multiply in FP8. Everything else is shared."""
-        quantized = jax.tree.map(lambda leaf: leaf, self)
-        for layer in quantized.layers:
-            for name in PROJECTIONS:
-                getattr(layer, name).to_fp8()
+        quantized = nnx.clone(self)
+        for linear in linears(quantized).values():
+            linear.to_fp8()
         return quantized
+
+
+def stored_name(path: Iterable[object]) -> str:
+    """As in `layers.3.gate.weight`: checkpoints do not name the two halves of a layer."""
+    return ".".join(str(part) for part in path if part not in ("attention", "mlp"))
+
+
+def linears(module: nnx.Module) -> dict[str, Linear]:
+    """The projections by name, such as `layers.3.gate`."""
+    return {stored_name(at): m for at, m in nnx.iter_modules(module) if isinstance(m, Linear)}
 
 
 def narrowing(config: Config, keep: Indices) -> list[Indices | None]:
     """The `keep` to give each layer, and then `finish`: one of them drops the other tokens."""
     # Causal attention needs its queries in place, so those are narrowed after the last layer.
-    last_two = [None, keep] if config.family.causal else [keep, None]
+    last_two = [None, keep] if config.family.attention_pattern == "causal" else [keep, None]
     return [None] * (config.depth - 1) + last_two
 
 
@@ -210,31 +239,24 @@ def _embed(
     lengths: Int[Array, " rows"],
     positions: Indices | None,
     config: Config,
-) -> tuple[Hidden, Span]:
+) -> tuple[Hidden, Placement]:
     if positions is None:
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     x = jnp.take(embedding.weight[...], tokens, axis=0, mode="clip")
-    return split_by_row((x, Span(positions, lengths, Rotary.at(positions, config))))
+    return split_by_row((x, Placement(positions, lengths, Rotary.at(positions, config))))
 
 
 @functools.partial(jax.jit, static_argnums=5, donate_argnums=4)
 def _run_layer(
     layer: Flat[Layer],
     x: Hidden,
-    span: Span,
+    placement: Placement,
     keep: Indices | None,
     cache: KeyValues | None,
     store: bool,
 ) -> tuple[Hidden, list[KeyValues]]:
-    x, seen = layer.module()(x, span, keep, cache)
+    x, seen = layer.module()(x, placement, keep, cache)
     return split_by_row((x, [seen] if store else []))
-
-
-# The `jit` is outermost, so that a gradient also runs as one shared program per layer.
-_RUN_LAYER_FOR_GRADIENT = {
-    remat: jax.jit(jax.checkpoint(_run_layer, static_argnums=5, policy=kept), static_argnums=5)
-    for remat, kept in REMAT_POLICIES.items()
-}
 
 
 @jax.jit

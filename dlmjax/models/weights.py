@@ -13,15 +13,14 @@ from jax.sharding import Mesh
 from dlmjax.errors import DlmjaxError, is_out_of_memory
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import weight_sharding
-from dlmjax.models.transformer import Transformer
+from dlmjax.models.transformer import Transformer, stored_name
 
 Shape = tuple[int, ...]
 
 
-def named_parameters(module: nnx.Module) -> dict[str, nnx.Variable]:
-    """A module's own variables by dotted name, such as `layers.3.gate.weight`."""
-    nodes = nnx.iter_graph(module)
-    return {".".join(map(str, at)): node for at, node in nodes if isinstance(node, nnx.Variable)}
+def named_parameters(module: nnx.Module | nnx.State) -> dict[str, nnx.Variable]:
+    """The variables of a module or of its state, by name, such as `layers.3.gate.weight`."""
+    return {stored_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
 
 
 def abstract_transformer(config: Config) -> Transformer:
@@ -38,7 +37,7 @@ def build_transformer(
 ) -> Transformer:
     """`tensor(name, shape)` supplies each parameter."""
     network = abstract_transformer(config)
-    # Largest first: their passing copies then come while memory is still empty.
+    # Largest first: their temporary copies are then made while memory is still empty.
     by_size = sorted(named_parameters(network).items(), key=lambda item: -item[1].size)
     for name, parameter in by_size:
         sharding = weight_sharding(mesh, name, parameter.shape)

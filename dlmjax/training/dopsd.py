@@ -27,11 +27,8 @@ from dlmjax.training.objectives import Context, LogProbs, Objective, Scalar, hid
 
 Targets = Float[Array, "rows slots vocab"]
 
-# With `fsdp` first, each device's tokens are among those of the head that it already holds.
-_TOKENS = ("fsdp", "data")
 
-
-class Teaching(NamedTuple):
+class TeacherStates(NamedTuple):
     """A row's target is the sum over `states` of the teacher's probabilities times `shares`."""
 
     response: Ids
@@ -64,8 +61,8 @@ def _rollout_batch(prompts: Sequence[Ids], cell: Sampler, context: Context) -> i
 
 def student_row(example: Example, response: Ids, commit_step: Ids, context: Context) -> Row:
     random = context.random(example)
-    last_word = np.flatnonzero(response != context.filler_id).max(initial=-1)
-    eligible = commit_step[: last_word + 2]
+    last_token = np.flatnonzero(response != context.filler_id).max(initial=-1)
+    eligible = commit_step[: last_token + 2]
     masked_after = (eligible > np.arange(commit_step.max() + 1)[:, None]).sum(axis=1)
     # Masks only go, so the states that qualify come first, and state 0 is the most masked.
     state = int(random.integers(max(np.sum(2 * masked_after > len(eligible)), 1)))
@@ -75,7 +72,7 @@ def student_row(example: Example, response: Ids, commit_step: Ids, context: Cont
     if context.teacher_states and len(states) > context.teacher_states:
         states, shares = sample_states(states, shares, context.teacher_states, random)
     row = hide(example, response, scored, context)
-    return row._replace(extra=Teaching(response, commit_step, state, states, shares))
+    return row._replace(extra=TeacherStates(response, commit_step, state, states, shares))
 
 
 def later_states(commit_step: Ids, scored: Ids, state: int) -> tuple[Ids, np.ndarray]:
@@ -105,8 +102,8 @@ def sample_states(
     return states[chosen], (shares[chosen] * (times / expected[chosen])[:, None]).astype(np.float32)
 
 
-class _Question(NamedTuple):
-    """One state put to the teacher, and the run of its row's slots that it answers."""
+class _TeacherQuery(NamedTuple):
+    """A state for the teacher to run, and the range of its row's slots whose targets it adds to."""
 
     row: int
     state: int
@@ -120,34 +117,34 @@ def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targ
     teacher, mesh = context.teacher, context.mesh
     assert teacher is not None
     sizer = context.sizer or BatchSizer.on(mesh)
-    questions = [
-        _Question(index, state, shares, *(np.flatnonzero(shares)[[0, -1]] + [0, 1]))
+    queries = [
+        _TeacherQuery(index, state, shares, *(np.flatnonzero(shares)[[0, -1]] + [0, 1]))
         for index, row in enumerate(rows)
         for state, shares in zip(row.extra.states, row.extra.shares, strict=True)
     ]
-    # A batch then holds canvases of like length, asked about a like number of positions.
-    questions.sort(key=lambda each: (-batch.lengths[each.row], each.start - each.stop))
+    # A batch then holds canvases of like length, scored at a like number of positions.
+    queries.sort(key=lambda each: (-batch.lengths[each.row], each.start - each.stop))
     states = context.run_length * (context.teacher_states or context.window)
     multiple, slots = width_multiple(teacher.config, mesh, states), batch.positions.shape[1]
 
     targets = _no_targets((*batch.positions.shape, teacher.config.vocab_size))
-    while questions:
-        width = padded_width(int(batch.lengths[questions[0].row]), multiple)
+    while queries:
+        width = padded_width(int(batch.lengths[queries[0].row]), multiple)
         size = teacher_batch_rows(teacher, sizer, width, targets.shape)
-        asked, questions = questions[:size], questions[size:]
-        widest = int(max(each.stop - each.start for each in asked))
+        chosen, queries = queries[:size], queries[size:]
+        widest = int(max(each.stop - each.start for each in chosen))
         span = min(round_up(widest, max(slots // 4, 32)), slots)
-        canvases = [_canvas(rows[each.row], each.state, teacher.config.mask_id) for each in asked]
+        canvases = [_canvas(rows[each.row], each.state, teacher.config.mask_id) for each in chosen]
         corners, shares = np.zeros((size, 2), np.int32), np.zeros((size, span), np.float32)
-        for index, question in enumerate(asked):
-            start = min(question.start, slots - span)
-            corners[index] = question.row, start
-            shares[index, : question.stop - start] = question.shares[start : question.stop]
+        for index, query in enumerate(chosen):
+            start = min(query.start, slots - span)
+            corners[index] = query.row, start
+            shares[index, : query.stop - start] = query.shares[start : query.stop]
         positions = batch.positions[corners[:, :1], corners[:, 1:] + np.arange(span)]
         inputs = (pad_rows(canvases, size, width), batch.lengths[corners[:, 0]], positions)
         hidden = teacher(*jax.device_put(inputs, row_sharding(mesh)))
         # Waiting for the batch before this one bounds the work, and memory, that is queued.
-        targets = _add_answers(
+        targets = _add_to_targets(
             targets.block_until_ready(), teacher.unembedding, hidden, corners, shares
         )
     return jax.jit(split_by_row, donate_argnums=0)(targets) if mesh.size > 1 else targets
@@ -178,7 +175,7 @@ def _canvas(row: Row, state: int, mask_id: int) -> Ids:
 
 def _split_by_token(probs: Array) -> Array:
     """Each device keeps a part of the vocabulary, so any state can add to any row in place."""
-    return constrain(probs, None, None, _TOKENS)
+    return constrain(probs, None, None, "target_vocab")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -187,7 +184,7 @@ def _no_targets(shape: tuple[int, ...]) -> Targets:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _add_answers(
+def _add_to_targets(
     targets: Targets,
     head: Vocabulary,
     hidden: Hidden,
@@ -196,13 +193,13 @@ def _add_answers(
 ) -> Targets:
     """A state at a time: the logits of a whole batch would take gigabytes."""
     # Every device needs every state. A GPU would otherwise gather them all on each trip.
-    head, hidden = head.split_over(*_TOKENS), constrain(hidden)
+    head, hidden = head.split_over("target_vocab"), constrain(hidden)
 
     def add(targets: Targets, state: tuple[Array, Array, Array]) -> tuple[Targets, None]:
         hidden, (row, start), shares = state
-        answer = shares[:, None] * jax.nn.softmax(_split_by_token(head.logits(hidden[None])))
-        answer += jax.lax.dynamic_slice(targets, (row, start, 0), answer.shape)
-        return _split_by_token(jax.lax.dynamic_update_slice(targets, answer, (row, start, 0))), None
+        probs = shares[:, None] * jax.nn.softmax(_split_by_token(head.logits(hidden[None])))
+        probs += jax.lax.dynamic_slice(targets, (row, start, 0), probs.shape)
+        return _split_by_token(jax.lax.dynamic_update_slice(targets, probs, (row, start, 0))), None
 
     return jax.lax.scan(add, targets, (hidden, corners, shares))[0]
 

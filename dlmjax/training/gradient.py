@@ -8,15 +8,16 @@ and one backward program, and the host only calls them.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import optax
 from jaxtyping import Array, Float
 
 from dlmjax.models.config import Config
+from dlmjax.models.linear import PROJECTED
 from dlmjax.models.mesh import split_as_weights, split_by_row
-from dlmjax.models.transformer import REMAT_POLICIES, Hidden, Indices, Remat, Span, narrowing
+from dlmjax.models.transformer import Hidden, Indices, Placement, narrowing
 from dlmjax.training.batch import Batch
 from dlmjax.training.fairness import Fairness, Term
 from dlmjax.training.loss import head_loss
@@ -24,12 +25,16 @@ from dlmjax.training.objectives import Scalar
 from dlmjax.training.optimizer import Sums
 from dlmjax.training.parts import Part, Weights
 
+Remat = Literal["cheap", "all"]
+"""What a backward pass computes again: all but the projections, or each whole layer."""
+_SAVED = {"cheap": jax.checkpoint_policies.save_only_these_names(PROJECTED), "all": None}
+
 
 class _LayerInputs(NamedTuple):
     layer: Part
     weights: Weights
     x: Hidden
-    span: Span
+    placement: Placement
     keep: Indices | None
 
 
@@ -68,13 +73,13 @@ def add_gradient(
     fairness: Fairness | None,
     remat: Remat,
 ) -> Sums:
-    """`sums` with this micro-batch added. Their gradient is used up, and nothing here waits."""
+    """`sums` with this micro-batch added. It donates their gradient, and does not block."""
     ends, gradient = (parts[-1], weights[-1]), list(sums.gradient)
-    x, span, keep = _embed(*ends, batch)
+    x, placement, keep = _embed(*ends, batch)
     *in_layers, at_end = narrowing(config, keep)
     tape = []
     for number, narrow in enumerate(in_layers):
-        inputs = _LayerInputs(parts[number], weights[number], x, span, narrow)
+        inputs = _LayerInputs(parts[number], weights[number], x, placement, narrow)
         x, residuals = _forward(inputs, remat)
         tape.append((inputs, residuals))
 
@@ -94,19 +99,19 @@ def add_gradient(
 
 
 @jax.jit
-def _embed(ends: Part, weights: Weights, batch: Batch) -> tuple[Hidden, Span, Indices]:
+def _embed(ends: Part, weights: Weights, batch: Batch) -> tuple[Hidden, Placement, Indices]:
     network = ends.module(weights)
-    x, span = network.embed(batch.tokens, batch.lengths)
-    return x, span, split_by_row(network.predictors(batch.positions))
+    x, placement = network.embed(batch.tokens, batch.lengths)
+    return x, placement, split_by_row(network.predictors(batch.positions))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _forward(inputs: _LayerInputs, remat: Remat) -> tuple[Hidden, _Residuals]:
     def run(weights: Weights, x: Hidden) -> Hidden:
-        return split_by_row(inputs.layer.module(weights)(x, inputs.span, inputs.keep)[0])
+        return split_by_row(inputs.layer.module(weights)(x, inputs.placement, inputs.keep)[0])
 
     # The two passes are separate programs, so the compiler has no common terms to merge.
-    saving = jax.checkpoint(run, policy=REMAT_POLICIES[remat], prevent_cse=False)
+    saving = jax.checkpoint(run, policy=_SAVED[remat], prevent_cse=False)
     y, pullback = jax.vjp(saving, inputs.weights, inputs.x)
     return y, _Residuals.of(pullback, inputs)
 

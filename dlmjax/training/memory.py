@@ -4,8 +4,8 @@ import numpy as np
 
 from dlmjax.models.batch_sizer import BatchSizer, head_bytes, working_itemsize
 from dlmjax.models.config import Config
-from dlmjax.models.transformer import Remat
 from dlmjax.training.batch import power_of_two_below
+from dlmjax.training.gradient import Remat
 
 BYTES_PER_TRAINED_WEIGHT = 22
 """Weights, gradients and Adam's two moments in float32, and the copies that a step makes."""

@@ -1,10 +1,7 @@
-"""AdamW, and the sums of gradients that feed it. Each function runs under the trainer's mesh.
-
-Each program takes one part of the network, so none grows with depth.
-"""
+"""The optimiser's step and the sums of gradients for it. All run under the trainer's mesh."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +11,10 @@ from jaxtyping import Array, Float
 
 from dlmjax.models.mesh import split_as_weights
 from dlmjax.training.objectives import Scalar
-from dlmjax.training.parts import Weights
+from dlmjax.training.parts import PACKED, Weights
+
+Optimizer = Callable[[Any], optax.GradientTransformation] | None
+"""A user's function of the learning rate, or None for AdamW."""
 
 
 class Sums(NamedTuple):
@@ -26,50 +26,39 @@ class Sums(NamedTuple):
     size: Scalar
 
 
-def _adamw(learning_rate: Any = 0, decay: Any = 0) -> optax.GradientTransformation:
-    """Built inside `jit` from arrays, so that a new value compiles nothing."""
-
-    def matrices(weights: Weights) -> dict[str, bool]:
-        return {name: weight.ndim > 1 for name, weight in weights.items()}
-
-    return optax.adamw(learning_rate, weight_decay=decay, mask=matrices)
+def schedule(peak: float, warmup: int, steps: int) -> optax.Schedule:
+    """Linear warm-up, then linear decay to 0 just after the last step."""
+    rise = optax.linear_schedule(peak / max(warmup, 1), peak, warmup - 1)
+    fall = optax.linear_schedule(peak, 0.0, steps - warmup)
+    return optax.join_schedules([rise, fall], [warmup])
 
 
-@jax.jit
-def start(arrays: Weights) -> tuple[Weights, optax.OptState]:
+def _build(own: Optimizer, rate: Any = 0.0, decay: Any = 0.0) -> optax.GradientTransformation:
+    """Called inside `jit` on arrays, so that a new value compiles nothing."""
+
+    def matrices(weights: list[Weights]) -> list[dict[str, bool]]:
+        return [{name: name == PACKED or x.ndim > 1 for name, x in w.items()} for w in weights]
+
+    return own(rate) if own else optax.adamw(rate, weight_decay=decay, mask=matrices)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def start(arrays: list[Weights], own: Optimizer = None) -> tuple[list[Weights], optax.OptState]:
     """A float32 copy to train, and its first state."""
-    weights = {name: jnp.array(each, jnp.float32) for name, each in arrays.items()}
-    return split_as_weights((weights, _adamw().init(weights)))
-
-
-def no_sums(weights: Sequence[Weights], size: float) -> Sums:
-    return Sums([_zeros(each) for each in weights], *_no_losses(size))
+    weights = jax.tree.map(lambda each: jnp.array(each, jnp.float32), arrays)
+    return split_as_weights((weights, _build(own).init(weights)))
 
 
 @jax.jit
-def _zeros(weights: Weights) -> Weights:
-    return split_as_weights(optax.tree.zeros_like(weights))
+def no_sums(weights: list[Weights], size: float) -> Sums:
+    return split_as_weights(Sums(optax.tree.zeros_like(weights), jnp.zeros(2), jnp.float32(size)))
 
 
-@jax.jit
-def _no_losses(size: float) -> tuple[Float[Array, " 2"], Scalar]:
-    return split_as_weights((jnp.zeros(2), jnp.float32(size)))
-
-
-def squared_norm(gradient: Sequence[Weights]) -> Scalar:
-    return functools.reduce(_add_squares, gradient, _no_losses(0.0)[1])
-
-
-@jax.jit
-def _add_squares(total: Scalar, gradient: Weights) -> Scalar:
-    return split_as_weights(total + optax.tree.norm(gradient, squared=True))
-
-
-@functools.partial(jax.jit, donate_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=(0, 1))
 def update(
-    weights: Weights, state: optax.OptState, gradient: Weights, settings: Float[Array, " 3"]
-) -> tuple[Weights, optax.OptState]:
+    weights: list[Weights], state: Any, gradient: list[Weights], settings: Any, own: Optimizer
+) -> tuple[list[Weights], optax.OptState]:
     """`settings` are the factor that averages and clips, the learning rate and the weight decay."""
     factor, *rates = settings
-    changes, state = _adamw(*rates).update(optax.tree.scale(factor, gradient), state, weights)
+    changes, state = _build(own, *rates).update(optax.tree.scale(factor, gradient), state, weights)
     return split_as_weights((optax.apply_updates(weights, changes), state))

@@ -6,17 +6,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import optax
+from flax import nnx
+from jax.sharding import Mesh
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.batch_limits import width_multiple
 from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.lora import initial_lora, lora_shapes, with_lora
 from dlmjax.models.mesh import row_sharding
-from dlmjax.models.transformer import Remat, Transformer
+from dlmjax.models.transformer import Transformer
+from dlmjax.models.weights import named_parameters
 from dlmjax.training import memory, optimizer, parts
 from dlmjax.training.batch import Batch, Example, Row, collate, group_shape, padded_width
-from dlmjax.training.gradient import add_gradient
+from dlmjax.training.gradient import Remat, add_gradient
 from dlmjax.training.objectives import Context
 from dlmjax.training.optimizer import Sums
 from dlmjax.training.parts import Weights
@@ -25,7 +28,7 @@ from dlmjax.training.recipe import Recipe
 
 
 class Trainer:
-    """Holds the float32 weights being trained, and AdamW's state, each as a list by `parts`."""
+    """Holds the float32 weights being trained, as a list by `parts`, and the optimiser's state."""
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class Trainer:
         if recipe.steps is None:
             raise DlmjaxError("the learning rate's decay needs the recipe's steps to be set")
         self.steps, self.steps_done = recipe.steps, 0
+        self._schedule = optimizer.schedule(recipe.learning_rate, recipe.warmup_steps, self.steps)
         self.window = recipe.window or config.family.sampler["window"]
         self.filler_id = min(config.end_ids, default=0) if filler_id is None else filler_id
         self._objective, self._groups = recipe.the_objective, groups
@@ -54,16 +58,17 @@ class Trainer:
 
         self.base = base if recipe.weights == "lora" else None
         if self.base is None:
-            arrays: Mapping[str, Any] = parts.named_arrays(base)
-            self._parts = parts.split(base, None, self.dtype)
+            arrays = {name: each.get_value() for name, each in named_parameters(base).items()}
+            self._parts = parts.split(base, nnx.Param, self.dtype)
         else:
             arrays = initial_lora(lora_shapes(config, recipe.rank, recipe.projections), recipe.seed)
             adapted = with_lora(base, arrays, recipe.alpha / recipe.rank, mesh)
-            self._parts = parts.split(adapted, arrays, self.dtype)
+            # A user's optimiser may need each matrix on its own, as Muon does.
+            self._parts = parts.split(adapted, nnx.LoRAParam, np.float32, not recipe.optimizer)
             del adapted
         with jax.set_mesh(mesh):
-            started = [optimizer.start(each) for each in parts.pack(self._parts, arrays)]
-        self.weights, self.optimizer_state = map(list, zip(*started, strict=True))
+            initial = parts.pack(self._parts, arrays)
+            self.weights, self.optimizer_state = optimizer.start(initial, recipe.optimizer)
         self._sizer = BatchSizer.on(mesh)
         # Each step makes a gradient as large as the weights.
         self._sizer.room -= sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(self.weights))
@@ -107,9 +112,9 @@ class Trainer:
         if jax.process_count() > 1:
             sums = sum_over_processes(sums, self.mesh)
         with jax.set_mesh(self.mesh):
-            totals = sums.losses, sums.size, optimizer.squared_norm(sums.gradient)
-        losses, size, squares = jax.device_get(totals)
-        task, uneven, norm = (float(total / max(size, 1)) for total in (*losses, squares**0.5))
+            totals = sums.losses, sums.size, jax.jit(optax.tree.norm)(sums.gradient)
+        losses, size, total_norm = jax.device_get(totals)
+        task, uneven, norm = (float(total / max(size, 1)) for total in (*losses, total_norm))
         fairness = self.recipe.the_fairness
         loss = task + (fairness.weight * uneven if fairness else 0)
         if not math.isfinite(loss + norm):
@@ -123,20 +128,19 @@ class Trainer:
             "objective": task,
             **({"fairness": uneven} if fairness else {}),
             "gradient_norm": norm,
-            "learning_rate": self._learning_rate(),
+            "learning_rate": float(self._schedule(np.int32(self.steps_done))),
             "positions": int(size),
         }
 
     def update(self, sums: Sums, metrics: Mapping[str, float]) -> None:
-        recipe, states = self.recipe, self.optimizer_state
+        recipe = self.recipe
         clipping = max(metrics["gradient_norm"] / recipe.clip_norm, 1)
         factor = 1 / (max(metrics["positions"], 1) * clipping)
         values = np.array([factor, metrics["learning_rate"], recipe.weight_decay], np.float32)
-        settings = jax.device_put(values, NamedSharding(self.mesh, PartitionSpec()))
         with jax.set_mesh(self.mesh):
-            for n, gradient in enumerate(sums.gradient):
-                old = self.weights[n], states[n]
-                self.weights[n], states[n] = optimizer.update(*old, gradient, settings)
+            self.weights, self.optimizer_state = optimizer.update(
+                self.weights, self.optimizer_state, sums.gradient, values, recipe.optimizer
+            )
         self.steps_done += 1
 
     def context(self) -> Context:
@@ -158,30 +162,32 @@ class Trainer:
 
     def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
         """Copies on the host, which later steps leave alone and any mesh can `restore`."""
-        weights, states = jax.device_get((self.weights, self.optimizer_state))
-        stored = {}
-        for name, values in _by_field(states).items():
-            if _is_weights(values[0]):
-                stored |= {f"{name}.{key}": x for key, x in self.by_name(values).items()}
+        weights, state = jax.device_get((self.weights, self.optimizer_state))
+        # Orbax cannot save an empty tree, and plain SGD has no state.
+        stored: dict[str, Any] = {"count": np.int32(self.steps_done)}
+        for path, node in jax.tree.leaves_with_path(state, self._is_moment):
+            if self._is_moment(node):
+                stored |= {f"{_state_name(path)}.{k}": x for k, x in self.by_name(node).items()}
             else:
-                stored[name] = values[0]
+                stored[_state_name(path)] = node
         return jax.tree.map(np.array, {"weights": self.by_name(weights), "optimizer": stored})
 
     def restore(self, step: int, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        fields = [
-            parts.pack(self._parts, state, f"{name}.")
-            if _is_weights(values[0])
-            else [np.array(state[name]) for _ in values]
-            for name, values in _by_field(self.optimizer_state).items()
-        ]
-        structures = (jax.tree.structure(each, _is_weights) for each in self.optimizer_state)
-        states = list(map(jax.tree.unflatten, structures, zip(*fields, strict=True)))
+        def saved(path: tuple[Any, ...], node: Any) -> Any:
+            name, is_moment = _state_name(path), self._is_moment(node)
+            return parts.pack(self._parts, state, f"{name}.") if is_moment else state[name]
+
+        states = jax.tree.map_with_path(saved, self.optimizer_state, is_leaf=self._is_moment)
         self.weights, self.optimizer_state = jax.tree.map(
             lambda saved, current: jax.device_put(saved, current.sharding),
             (parts.pack(self._parts, weights), states),
             (self.weights, self.optimizer_state),
         )
         self.steps_done = step
+
+    def _is_moment(self, node: Any) -> bool:
+        """AdamW's moments are stored under the weights' names. Another state is stored by path."""
+        return isinstance(node, list) and not self.recipe.optimizer
 
     def _accumulate(self, rows: Sequence[Row], context: Context) -> Sums:
         sums = optimizer.no_sums(self.weights, float(sum(row.size for row in rows)))
@@ -222,22 +228,6 @@ class Trainer:
         model = self.config, self.dtype, self._sizer
         return memory.choose_remat(*model, width, self._targets_per_row)
 
-    def _learning_rate(self) -> float:
-        """Linear warm-up, then linear decay to 0 just after the last step."""
-        warmup, done = self.recipe.warmup_steps, self.steps_done
-        if done < warmup:
-            return self.recipe.learning_rate * (done + 1) / warmup
-        return self.recipe.learning_rate * max(self.steps - done, 0) / max(self.steps - warmup, 1)
 
-
-def _is_weights(node: Any) -> bool:
-    return isinstance(node, dict)
-
-
-def _by_field(states: Sequence[Any]) -> dict[str, list[Any]]:
-    """Each part's `count`, `mu` and `nu`. Their places in optax's chain are not stored."""
-    fields: dict[str, list[Any]] = {}
-    for path, value in jax.tree.leaves_with_path(states, _is_weights):
-        name = parts.dotted([key for key in path if not isinstance(key, jax.tree_util.SequenceKey)])
-        fields.setdefault(name, []).append(value)
-    return fields
+def _state_name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("0.")

@@ -41,7 +41,7 @@ def test_the_teachers_batch_is_gathered_once(mesh):
     work, _, sized_bytes = h200_training.teacher_batch(DREAM_7B, on, 2 * on.size)
     assert work.peak_bytes <= sized_bytes
     check_loops(work.collectives)
-    [answers] = [stage for stage in work.stages if stage.name == "_add_answers"]
+    [answers] = [stage for stage in work.stages if stage.name == "_add_to_targets"]
     gathers = sum(kernel.runs for kernel in answers.kernels if kernel.kind == "all-gather")
     assert gathers == (mesh != "one")
 

@@ -63,7 +63,7 @@ def test_another_adapter_shares_the_base_and_compiles_nothing(tiny_model, tmp_pa
     assert not compilations
     assert second.adapter.fingerprint != first.adapter.fingerprint
     assert second.adapter.items_seen is None
-    weights = [each.network.layers[0].up.weight.get_raw_value() for each in (base, second)]
+    weights = [each.network.layers[0].mlp.up.weight.get_raw_value() for each in (base, second)]
     assert weights[0] is weights[1]
 
 

@@ -25,7 +25,7 @@ def test_merging_keeps_the_logits_and_leaves_the_base_alone(model, family):
     tuned, ids = model.with_adapter(FIXTURES / f"{family}-peft"), np.arange(5, 37)
     before, expected = model.logits(ids), tuned.logits(ids)
     merged = merged_if_small(tuned.network)
-    assert merged.layers[0].gate.lora is None
+    assert merged.layers[0].mlp.gate.lora is None
     found = predict(merged, model.mesh, [ids], [np.arange(32)])[0]
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert np.abs(expected - before).max() > 0.1
@@ -34,4 +34,4 @@ def test_merging_keeps_the_logits_and_leaves_the_base_alone(model, family):
 
 def test_bfloat16_is_never_merged():
     model = dlmjax.load(FIXTURES / "llada-tiny", FIXTURES / "llada-peft", "bfloat16")
-    assert merged_if_small(model.network).layers[0].gate.lora is not None
+    assert merged_if_small(model.network).layers[0].mlp.gate.lora is not None

@@ -7,15 +7,17 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy.spatial.distance import jensenshannon
 from scipy.special import log_softmax, rel_entr, softmax
 
 from dlmjax.models import batch_limits
+from dlmjax.models.weights import named_parameters
 from dlmjax.training import dopsd, fairness
 from dlmjax.training.batch import Example, collate
 from dlmjax.training.objectives import Objective, diffusion_rows, sft_rows
-from dlmjax.training.parts import named_arrays
+from dlmjax.training.optimizer import schedule
 from dlmjax.training.recipe import Recipe
 from dlmjax.training.trainer import Trainer
 
@@ -236,13 +238,13 @@ def test_the_gradient_is_that_of_the_whole_network(tiny_model, weights):
     batch = collate(sft_rows(EXAMPLES, trainer.context()), 4, (2, 3))
 
     def mean_loss(network):
-        hidden = network(batch.tokens, batch.lengths, batch.positions, remat="cheap")
+        hidden = network(batch.tokens, batch.lengths, batch.positions)
         log_probs = jax.nn.log_softmax(network.unembedding.logits(hidden))
         picked = jnp.take_along_axis(log_probs, batch.labels[..., None], -1)[..., 0]
         return -jnp.average(picked, weights=batch.weights)
 
-    whole = named_arrays(jax.grad(mean_loss)(trainer.network))
-    expected = np.concatenate([np.ravel(whole[name]) for name in trainer.snapshot()["weights"]])
+    whole = named_parameters(jax.grad(mean_loss)(trainer.network))
+    expected = np.concatenate([whole[name][...].ravel() for name in trainer.snapshot()["weights"]])
     np.testing.assert_allclose(evaluate(trainer)[1], expected, atol=1e-5 * np.abs(expected).max())
 
 
@@ -263,6 +265,31 @@ def test_steps_follow_adamw_and_compile_nothing_after_the_first(tiny_model, comp
         np.testing.assert_allclose(flat(), expected, atol=1e-6)
         assert step == 1 or not compilations
         compilations.clear()
+
+
+def test_a_users_optimiser_sees_every_matrix_at_once_and_resumes(tiny_model):
+    def own(rate):
+        return optax.chain(optax.clip_by_global_norm(1e-3), optax.sgd(rate, momentum=0.5))
+
+    def flat(trainer):
+        return np.concatenate([each.ravel() for each in trainer.snapshot()["weights"].values()])
+
+    first, second = (
+        make_trainer(tiny_model("dream"), optimizer=own, learning_rate=1) for _ in "ab"
+    )
+    assert first.weights[0]["key.lora.a"].shape == (4, first.config.width)
+    before = flat(first)
+    first.step(EXAMPLES)
+    assert np.linalg.norm(flat(first) - before) == pytest.approx(1e-3, rel=1e-3)
+    state = first.snapshot()
+    second.restore(1, state["weights"], state["optimizer"])
+    assert first.step(EXAMPLES) == second.step(EXAMPLES)
+    np.testing.assert_array_equal(flat(first), flat(second))
+
+
+def test_the_learning_rate_rises_and_then_falls():
+    rates = [schedule(6.0, warmup=3, steps=6)(step) for step in range(7)]
+    assert rates == pytest.approx([2, 4, 6, 6, 4, 2, 0])
 
 
 def test_a_users_own_objective_and_term(tiny_model):

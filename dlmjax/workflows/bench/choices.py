@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from dlmjax.models.attention import Rotary, attend
 from dlmjax.models.linear import project
-from dlmjax.models.transformer import Hidden, Layer, Span
+from dlmjax.models.transformer import Hidden, Layer, Placement, linears
 from dlmjax.workflows.bench import measure
 from dlmjax.workflows.bench.measure import Figure
 from dlmjax.workflows.bench.subjects import Subject
@@ -27,8 +27,8 @@ def compare_choices(subject: Subject) -> Iterator[Figure]:
             jax.random.key(0), (rows, _CANVAS, subject.config.width), subject.dtype
         )
         positions = jnp.tile(jnp.arange(_CANVAS), (rows, 1))
-        span = Span(positions, jnp.full(rows, _CANVAS), Rotary.at(positions, subject.config))
-        taken = measure.typical_seconds(functools.partial(function, weights, x, span), budget=0.7)
+        at = Placement(positions, jnp.full(rows, _CANVAS), Rotary.at(positions, subject.config))
+        taken = measure.typical_seconds(functools.partial(function, weights, x, at), budget=0.7)
         return Figure(name, 1e3 * taken / rows, "ms per row")
 
     one_by_one = functools.partial(_in_turn, jax.jit(_layer))
@@ -41,7 +41,7 @@ def compare_choices(subject: Subject) -> Iterator[Figure]:
         yield timed(f"{_LAYERS} layers, cuBLAS only", functools.partial(_in_turn, cublas), layers)
 
     groups = [("query", "key", "value"), ("gate", "up")]
-    apart = [[getattr(layers[0], name).weight[...] for name in group] for group in groups]
+    apart = [[linears(layers[0])[name].weight[...] for name in group] for group in groups]
     yield timed("projections, separate", jax.jit(_projections), apart)
     yield timed("projections, fused", jax.jit(_projections), [[jnp.concatenate(g)] for g in apart])
 
@@ -57,15 +57,16 @@ def _ceiling(
     """What a layer's two kinds of product reach on their own: the engine cannot beat their mean."""
     config, rate = subject.config, measure.matmul_rate(subject.dtype)
 
-    def attention(_: Layer, x: Hidden, span: Span) -> Hidden:
+    def attention(_: Layer, x: Hidden, at: Placement) -> Hidden:
         query = x.reshape(*x.shape[:2], config.heads, -1)
         shared = query[:, :, : config.kv_heads]
-        return attend(query, shared, -shared, span.lengths, config, False).reshape(x.shape)
+        return attend(query, shared, -shared, at.lengths, config, False).reshape(x.shape)
 
-    def products(layer: Layer, x: Hidden, span: Span) -> Hidden:
-        shared = jnp.tile(layer.key(x) + layer.value(x), config.heads // config.kv_heads)
-        x = layer.output(layer.query(x) + shared)
-        return layer.down(layer.gate(x) + layer.up(x)) / 2
+    def products(layer: Layer, x: Hidden, at: Placement) -> Hidden:
+        attention, mlp = layer.attention, layer.mlp
+        shared = jnp.tile(attention.key(x) + attention.value(x), config.heads // config.kv_heads)
+        x = attention.output(attention.query(x) + shared)
+        return mlp.down(mlp.gate(x) + mlp.up(x)) / 2
 
     for name, part, flops in [
         ("the seven projections alone", products, 2 * config.layer_weights),
@@ -75,19 +76,19 @@ def _ceiling(
         yield Figure(name, 100 * len(layers) * _CANVAS * flops / (ms / 1e3) / rate, "% of the rate")
 
 
-def _layer(layer: Layer, x: Hidden, span: Span) -> Hidden:
-    return layer(x, span)[0]
+def _layer(layer: Layer, x: Hidden, at: Placement) -> Hidden:
+    return layer(x, at)[0]
 
 
-def _in_turn(run: Callable, layers: list[Layer], x: Hidden, span: Span) -> Hidden:
-    return functools.reduce(lambda x, layer: run(layer, x, span), layers, x)
+def _in_turn(run: Callable, layers: list[Layer], x: Hidden, at: Placement) -> Hidden:
+    return functools.reduce(lambda x, layer: run(layer, x, at), layers, x)
 
 
-def _scanned(stacked: Layer, x: Hidden, span: Span) -> Hidden:
-    return jax.lax.scan(lambda x, layer: (_layer(layer, x, span), None), x, stacked)[0]
+def _scanned(stacked: Layer, x: Hidden, at: Placement) -> Hidden:
+    return jax.lax.scan(lambda x, layer: (_layer(layer, x, at), None), x, stacked)[0]
 
 
-def _projections(groups: list[list[jax.Array]], x: Hidden, span: Span) -> Any:
+def _projections(groups: list[list[jax.Array]], x: Hidden, at: Placement) -> Any:
     attention, mlp = ([project(x, weight) for weight in group] for group in groups)
     gate, up = mlp if len(mlp) == 2 else jnp.split(mlp[0], 2, axis=-1)
     return attention, jax.nn.silu(gate) * up
