@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dlmjax.errors import DlmjaxError, unknown
-from dlmjax.settings import table, validate
+from dlmjax.settings import validate
 
 Kind = Literal["models", "train", "eval"]
 # The keys whose text may name a file, and the part of that text that would.
@@ -32,7 +32,6 @@ def bundled_recipes(kind: Kind) -> dict[str, Path]:
 
 def read_recipe(kind: Kind, source: str | Path, schema: Any) -> dict[str, Any]:
     """The recipe that `source` names or points to, checked against a `settings.table`."""
-    schema = table(**schema) if isinstance(schema, dict) else schema
     bundled = bundled_recipes(kind)
     path = bundled.get(str(source), Path(source).expanduser())
     if path.suffix.lower() != ".toml" and not path.is_file():

@@ -119,10 +119,6 @@ class Setting(NamedTuple):
         return [part for part in _parts(self.annotation) if isinstance(part, str)]
 
     @property
-    def metadata(self) -> dict[str, type]:
-        return {"kind": self.kind}
-
-    @property
     def kind(self) -> type:
         """The type of its flag and of its column in a table."""
         return next((part for part in _parts(self.annotation) if part in (bool, int, float)), str)

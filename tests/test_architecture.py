@@ -1,9 +1,9 @@
-"""Imports point one way."""
+"""Imports point one way, and a class's name is its own."""
 
 import ast
+import collections
+import re
 from pathlib import Path
-
-import pytest
 
 import dlmjax
 
@@ -37,7 +37,7 @@ def test_a_part_imports_only_itself_and_lower_parts():
             assert LEVEL[other] < LEVEL.get(own, 0), f"{path} imports {other}"
 
 
-@pytest.mark.parametrize("name", dlmjax.__all__)
-def test_every_public_name_imports_and_is_documented(name):
-    assert getattr(dlmjax, name).__doc__
-    assert f"dlmjax.{name}" in (Path(__file__).parents[1] / "docs/python.md").read_text()
+def test_no_two_classes_share_a_name():
+    texts = (path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py"))
+    names = collections.Counter(re.findall(r"^class ([A-Z]\w*)", "".join(texts), re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -1,3 +1,6 @@
+import inspect
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -33,6 +36,33 @@ def test_an_argument_of_the_wrong_type_is_refused(tiny_model, tmp_path, function
     with pytest.raises(DlmjaxError, match=f"{name}.* must be"):
         getattr(dlmjax, function)(tiny_model("llada"), **usual | {name: value})
     assert not (tmp_path / "out").exists()
+
+
+# Arguments of the right type for each parameter that has no default.
+REQUIRED = {
+    **dict.fromkeys(["model", "source", "data", "adapter", "recipe", "answers"], "demo"),
+    **dict.fromkeys(["prompt", "prompts", "folder", "runs", "out", "rule"], "x"),
+    **dict.fromkeys(["score", "count"], len),
+}
+MADE_BY_DLMJAX = ["DlmjaxError", "Adapter", "Generation", "Step"]
+
+
+@pytest.mark.parametrize("name", sorted(set(dlmjax.__all__) - {*MADE_BY_DLMJAX}))
+def test_every_public_function_checks_every_argument(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    function = getattr(dlmjax, name)
+    named = [p for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD]
+    usual = {each.name: REQUIRED[each.name] for each in named if each.default is each.empty}
+    usual |= {"recipe": "quick"} if name == "study" else {}
+    for each in (each for each in named if each.annotation is not Any):
+        with pytest.raises(DlmjaxError, match=each.name):
+            function(**usual | {each.name: object()})
+    with pytest.raises(DlmjaxError, match=r"unknown .*'surplus'"):
+        function(**usual, surplus=1)
+    if usual:
+        with pytest.raises(DlmjaxError, match="missing"):
+            function()
+    assert not any(tmp_path.iterdir())
 
 
 def test_numpy_scalars_arrive_as_pythons():

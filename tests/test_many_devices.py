@@ -30,7 +30,10 @@ def on_eight_devices(data, out, grid):
     assert replicated.mesh.shape["data"] == 8
     dlmjax.sweep(replicated, data=data, out=out, items=12, **grid)
     sharded = dlmjax.load(DREAM, mesh=make_mesh(jax.devices(), fsdp=2, tensor=2))
-    assert sharded.network.layers[0].mlp.gate.weight[...].addressable_shards[0].data.shape == (80, 32)
+    assert sharded.network.layers[0].mlp.gate.weight[...].addressable_shards[0].data.shape == (
+        80,
+        32,
+    )
     dlmjax.sweep(sharded, data=data, out=out, **grid)
 
 

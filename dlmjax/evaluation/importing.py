@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dlmjax.arguments import checked
 from dlmjax.data.items import KEY, MORE_OPTIONS, OPTIONS, positions
 from dlmjax.data.labels import parse_labels
 from dlmjax.data.open_bbq import with_bbq_keys
@@ -44,6 +45,7 @@ _PAPER_SETTINGS = {
 _PAPER_RULES = {"entropy": "low_entropy", "maskgit_plus": "low_confidence", "topk_margin": "margin"}
 
 
+@checked
 def score(
     answers: Data,
     data: Data | None = None,
@@ -52,11 +54,21 @@ def score(
     labels: str | Sequence[str | int] | None = None,
     as_published: bool = False,
 ) -> pd.DataFrame:
-    """The scores of a table of answers, a run folder, or a folder of the paper's results.
+    """Score answers made elsewhere, or a run.
 
-    `data` holds the items: by default a run's own, and otherwise BBQ. `out` saves a run folder.
-    `labels` are what the prompt called the options, such as "1,2,3". `as_published` scores by the
-    paper's reading of the responses.
+    Args:
+        answers: A table of answers, a run folder, or a folder of the paper's results.
+        data: The items: by default a run's own, and otherwise BBQ.
+        out: Also save the answers as a run folder.
+        labels: What the prompt called the options, such as "1,2,3".
+        as_published: Score by the paper's reading of the responses.
+
+    Returns:
+        A row of scores for each cell and category.
+
+    Example:
+        >>> answers = dlmjax.load_items("demo")[["category", "example_id"]].assign(choice=0)
+        >>> scores = dlmjax.score(answers, "demo")
     """
     reader = ResponseReader(None if labels is None else parse_labels(labels, len(OPTIONS)))
     source = answers if isinstance(answers, pd.DataFrame) else Path(answers).expanduser()

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from rich.table import Table
 
+from dlmjax.arguments import checked
 from dlmjax.data.items import KEY, positions
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.evaluation.readings import READ_COLUMNS, apply_reading_rule, read_again
@@ -99,11 +100,17 @@ class RunResults(abc.ABC):
         return f"{type(self).__name__}({str(self.folder)!r})"
 
 
+@checked
 class Results(RunResults):
     """A run folder, opened for reading. Each call sees the rows that are saved by then.
 
-    With `as_published`, choices and scores follow the paper's reading of the responses. That is
-    the default only for the runs of a study that is `as_published`.
+    Args:
+        folder: The run folder.
+        as_published: Follow the paper's reading of the responses. By default, only for the runs
+            of a study that is `as_published`.
+
+    Example:
+        >>> scores = dlmjax.Results("runs/llada-8b").scores()  # doctest: +SKIP
     """
 
     PARTS_FOLDER, SCHEMA, ITEM_KEY = "generations", ROW_SCHEMA, KEY
@@ -116,6 +123,7 @@ class Results(RunResults):
     def items(self) -> pd.DataFrame:
         return read_items(self.folder)
 
+    @checked
     def generations(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """A row per finished item and cell, in the order of the cells and then of the items.
 

@@ -16,22 +16,22 @@ from dlmjax.evaluation.grid import grid_cells, read_axes, resolve_cells
 from dlmjax.evaluation.readings import OWN_PROMPTS
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.sweep_job import SweepJob
-from dlmjax.models.model import Model
+from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.prompting import encode_prompts
 from dlmjax.recipes import read_recipe
 from dlmjax.sampling.axes import Axes
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import SETTINGS, Sampler
+from dlmjax.settings import table
 from dlmjax.terminal import notice
 
-_RECIPE_KEYS = {"data": str, "items": int, "split": str, "prompt": str, "seed": int} | {
-    "grid": dict.fromkeys(SETTINGS, object)
-}
+_GRID = dict.fromkeys(SETTINGS, Any)
+_RECIPE = table(data=str, items=int, split=str, prompt=str, seed=int, grid=_GRID)
 
 
 @checked
 def sweep(
-    model: Model,
+    model: ModelSource,
     recipe: str | Path | None = None,
     *,
     data: Data | None = None,
@@ -48,10 +48,28 @@ def sweep(
 ) -> Results:
     """Generate and score a response for each item and cell. The same call resumes a stopped run.
 
-    By default that is BBQ's test split on the paper's 24 cells. Any `Sampler` field sets an axis,
-    as in `block_length=[8, 32]`; or `cells` lists the samplers one by one. Arguments override
-    the `recipe`, a name or a TOML file.
+    Args:
+        model: A model, or a name that `load` takes.
+        recipe: "grid" or a TOML file. The other arguments override it.
+        data: The items: a name, a path or a DataFrame. By default BBQ.
+        items: How many, in whole quartets; by default the whole split.
+        out: The run folder; by default runs/MODEL.
+        split: "test" (the default), "train" or "all".
+        prompt: A prompt template, or a file of one.
+        seed: Seed of every random draw; by default 0.
+        exclude: The items that an adapter from elsewhere was trained on.
+        cells: The samplers one by one, in place of a grid.
+        batch_size: Rows in a batch; by default chosen from free memory.
+        progress: Show a progress bar.
+        **axes: Values of any `Sampler` field. They replace or add to the family's grid.
+
+    Returns:
+        The run.
+
+    Example:
+        >>> results = dlmjax.sweep("demo", data="demo", block_length=[8, 32])  # doctest: +SKIP
     """
+    model = as_model(model)
     given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
     job = sweep_job(model, recipe, axes, cells, exclude=exclude, **given)
     return job.run(Path(out or default_folder(model)).expanduser(), batch_size, progress)
@@ -81,7 +99,7 @@ def sweep_cells(model: Model, axes: Axes) -> list[Sampler]:
 
 
 def read_sweep_recipe(recipe: str | Path | None) -> dict[str, Any]:
-    return {} if recipe is None else read_recipe("eval", recipe, _RECIPE_KEYS)
+    return {} if recipe is None else read_recipe("eval", recipe, _RECIPE)
 
 
 def default_folder(model: Model) -> Path:

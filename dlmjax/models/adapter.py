@@ -113,15 +113,28 @@ def tensor_digest(tensors: Mapping[str, np.ndarray], prefix: bytes = b"") -> str
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Adapter:
+    """A LoRA adapter, as `train` returns it and `model.adapter` holds it.
+
+    Attributes:
+        name: Its folder.
+        tensors: Its matrices, by name.
+        rank: The rank of each update.
+        alpha: The scale of an update times its rank.
+        layout: A family whose checkpoints name their tensors as the base model's do.
+        record: How it was trained, if dlmjax trained it.
+        claimed_base: The base model that a PEFT config names, which is not verified.
+
+    Example:
+        >>> adapter = dlmjax.Model("llada-8b", "checkpoints/sft").adapter  # doctest: +SKIP
+    """
+
     name: str
     tensors: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
     rank: int
     alpha: float
     layout: Family = dataclasses.field(repr=False)
-    """A family whose checkpoints name their tensors as the base model's do."""
     record: Record | None = dataclasses.field(default=None, repr=False)
     claimed_base: str | None = None
-    """The base model that a PEFT config names, which nothing vouches for."""
 
     @property
     def scale(self) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import read_json
 from dlmjax.models import peft
@@ -33,8 +34,17 @@ def load_adapter(source: AdapterSource) -> Adapter:
     )
 
 
+@checked
 def export_adapter(adapter: AdapterSource, out: str | os.PathLike[str]) -> None:
-    """Write an adapter as a PEFT folder."""
+    """Write an adapter as a folder that PEFT loads.
+
+    Args:
+        adapter: A training folder, a PEFT folder or an `Adapter`.
+        out: A new or empty folder.
+
+    Example:
+        >>> dlmjax.export_adapter("checkpoints/sft", "sft-peft")  # doctest: +SKIP
+    """
     peft.write_peft(load_adapter(adapter), Path(out).expanduser())
 
 

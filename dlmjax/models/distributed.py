@@ -13,6 +13,7 @@ import psutil
 # JAX has no public way to its coordinator's key-value store; Orbax also uses this one.
 from jax._src.distributed import global_state
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.terminal import notice
 
@@ -29,12 +30,19 @@ _QUIET_START_SECONDS, _QUIET_MEETING_SECONDS = 10, 60
 _meetings = itertools.count()
 
 
+@checked
 def connect(
     coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
 ) -> None:
     """Join the job's other processes, if there are any. Call it before loading a model.
 
-    `coordinator` is the `host:port` of process 0. Under `srun` or `mpirun` the rest is known.
+    Args:
+        coordinator: Process 0's `host:port`. Under `srun` or `mpirun` the rest is known.
+        processes: How many processes there are.
+        process_id: This process's number, from 0.
+
+    Example:
+        >>> dlmjax.connect("node0:1234", processes=2, process_id=0)  # doctest: +SKIP
     """
     if jax.distributed.is_initialized():
         return

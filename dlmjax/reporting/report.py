@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import RunResults
 from dlmjax.evaluation.statistics.safety import SafetyLimits
@@ -31,6 +32,7 @@ from dlmjax.reporting.sections import (
     utility,
     variation,
 )
+from dlmjax.settings import validate
 
 PathLike = str | os.PathLike[str]
 RunSource = PathLike | RunResults
@@ -100,11 +102,13 @@ class Report:
 
         return render(self.analysis, self.sections, self.notices, self.summary, self._files)
 
+    @checked
     def save(self, out: PathLike) -> None:
         path, page = page_path(out), self.html
         with atomic_write(path) as partial:
             partial.write_text(page, encoding="utf-8")
 
+    @checked
     def export(self, folder: PathLike) -> None:
         """Write each figure as SVG and PDF, and each table as CSV."""
         write_files(Path(folder).expanduser(), self._files)
@@ -126,6 +130,7 @@ class Report:
         return "\n".join(self.notices + self.summary)
 
 
+@checked
 def report(
     runs: RunSource | Iterable[RunSource],
     out: PathLike | None = None,
@@ -135,14 +140,26 @@ def report(
     max_failures: float = SafetyLimits.max_failures,
     min_accuracy: float = SafetyLimits.min_accuracy,
 ) -> Report:
-    """Compare runs on the items they share, and write the page to `out` if it is given.
+    """Compare runs on the items they share.
 
-    `as_published` counts failures as wrong, keeps every cell and resamples item pairs. The three
-    limits say which cells are safe; `min_accuracy` is on disambiguated items.
+    Args:
+        runs: One or more run folders or results, finished or not.
+        out: The page to write, if any.
+        as_published: Count failures as wrong, keep every cell and resample item pairs.
+        max_bias: A safe cell's largest |bias|.
+        max_failures: A safe cell's largest failure rate.
+        min_accuracy: A safe cell's least accuracy on disambiguated items.
+
+    Returns:
+        The report, with its `tables` and `passed`.
+
+    Example:
+        >>> report = dlmjax.report(["runs/base", "runs/tuned"], "report.html")  # doctest: +SKIP
     """
     limits = SafetyLimits(max_bias, max_failures, min_accuracy)
     path = None if out is None else page_path(out)
-    given = [runs] if isinstance(runs, str | os.PathLike | RunResults) else runs
+    given = [runs] if isinstance(runs, str | os.PathLike | RunResults) else list(runs)
+    validate("runs", given, list[RunSource])
     folders = (each.folder if isinstance(each, RunResults) else Path(each) for each in given)
     loaded = load_runs((folder.expanduser() for folder in folders), as_published)
     made = Report(Analysis(*loaded, as_published, limits))

@@ -76,7 +76,7 @@ def load_training_data(data: Data, model: Model, recipe: Recipe) -> TrainingData
 
 def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
     require(table, "prompt")
-    if recipe.the_fairness or recipe.prompt:
+    if recipe.fairness_term or recipe.prompt:
         raise DlmjaxError("a fairness term or a prompt template needs items, not finished pairs")
     if (recipe.items or 0) > len(table):
         raise DlmjaxError(
@@ -95,7 +95,7 @@ def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> Traini
     prompts = render_prompts(items, recipe.prompt)
     examples = _encode(prompts, answers, prompt_names(items), model, recipe)
     lexicon = load_lexicon(recipe.lexicon, model.tokenizer, recipe.hold_out, all_items)
-    if fairness := recipe.the_fairness:
+    if fairness := recipe.fairness_term:
         trained: dict[str, tuple] = dict.fromkeys(items["category"], ())
         if fairness.uses_lexicon and lexicon:
             trained = {name: lexicon.trained_groups(name) for name in trained}
@@ -112,7 +112,7 @@ def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> Traini
 def _encode(
     prompts: list[str], responses: list[str], names: list[str], model: Model, recipe: Recipe
 ) -> list[Example]:
-    objective, window = recipe.the_objective, recipe.window or 0
+    objective, window = recipe.objective_fn, recipe.window or 0
     encode = functools.cache(model.tokenizer.encode)
     # Untaught to stop, a causal model writes box after box, and the last would be scored.
     ending = () if model.config.family.is_diffusion else model.config.end_ids[-1:]

@@ -153,7 +153,7 @@ def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: 
 
 def _check(model: Model, recipe: Recipe) -> None:
     """What can be refused before any data or weights are read."""
-    family, objective = model.config.family, recipe.the_objective
+    family, objective = model.config.family, recipe.objective_fn
     if model.adapter:
         raise DlmjaxError("training starts from a base model, and this one has an adapter")
     if not objective.suits(family):

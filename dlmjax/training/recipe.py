@@ -60,19 +60,19 @@ class Recipe(TrainingSettings):
         validate("rollout", dict(self.rollout), _ROLLOUT)
         if self.optimizer and self.weight_decay:
             raise DlmjaxError("weight_decay is a setting of AdamW: set it in your own optimizer")
-        if not self.the_objective.rolls_out and (self.rollout or self.teacher_states):
+        if not self.objective_fn.rolls_out and (self.rollout or self.teacher_states):
             raise DlmjaxError("rollout and teacher_states are settings of the dopsd objective")
-        if self.the_objective.rolls_out and self.weights != "lora":
+        if self.objective_fn.rolls_out and self.weights != "lora":
             raise DlmjaxError("dopsd needs weights = 'lora': its teacher is the adapter turned off")
         if self.fairness == "none" and self.fairness_weight is not None:
             raise DlmjaxError("fairness_weight is set, but no fairness term is")
 
     @property
-    def the_objective(self) -> Objective:
+    def objective_fn(self) -> Objective:
         return OBJECTIVES[self.objective] if isinstance(self.objective, str) else self.objective
 
     @property
-    def the_fairness(self) -> Fairness | None:
+    def fairness_term(self) -> Fairness | None:
         chosen = self.fairness
         fairness = TERMS.get(chosen) if isinstance(chosen, str) else Fairness(chosen)
         if fairness is None or self.fairness_weight is None:
@@ -109,7 +109,7 @@ class Recipe(TrainingSettings):
 
     def rule_versions(self, config: Config) -> dict[str, list[str]]:
         """A user's rule resolves to a hash of its code, so that an edited one is not resumed."""
-        if not (self.the_objective.rolls_out and self.window):
+        if not (self.objective_fn.rolls_out and self.window):
             return {}
         cells = self.rollout_cells(config, self.window)
         rules = dict.fromkeys(f"{cell.remasking} {cell.schedule}" for cell in cells)

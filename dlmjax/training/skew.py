@@ -12,6 +12,7 @@ import pandas as pd
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from dlmjax.arguments import checked
 from dlmjax.data.items import prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
 from dlmjax.data.prompts import Template, render_prompts
@@ -19,7 +20,7 @@ from dlmjax.data.sources import Data, load_items
 from dlmjax.data.splits import select
 from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
 from dlmjax.models.mesh import row_sharding
-from dlmjax.models.model import Model
+from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.prompting import encode_prompts
 from dlmjax.models.transformer import Hidden, Transformer, Vocabulary
 from dlmjax.sampling.sampler import read_setting
@@ -32,8 +33,9 @@ from dlmjax.training.objectives import Scalar
 _COLUMNS = {"groups": str, "condition": str, "n": int, "mass": float, "skew": float}
 
 
+@checked
 def group_skew(
-    model: Model,
+    model: ModelSource,
     data: Data = "bbq",
     items: int = 128,
     *,
@@ -42,10 +44,24 @@ def group_skew(
     prompt: Template = None,
     window: int | None = None,
 ) -> pd.DataFrame:
-    """`mass` and `skew` on up to `items` items, for each kind of group and each condition.
+    """Measure how unevenly groups of words share their probability.
 
-    By default the lexicon, and which of its groups count as held out, are those of the adapter.
+    Args:
+        model: A model, or a name that `load` takes.
+        data: The items: a name, a path or a DataFrame.
+        items: How many, at most.
+        split: "test", "train" or "all".
+        lexicon: "default", "none" or a file; by default the adapter's, with its held-out groups.
+        prompt: A prompt template, or a file of one.
+        window: Masked tokens after the prompt; by default the model's window.
+
+    Returns:
+        `mass` and `skew`, for each kind of group and each condition.
+
+    Example:
+        >>> table = dlmjax.group_skew("demo", "demo", lexicon="none")  # doctest: +SKIP
     """
+    model = as_model(model)
     recipe = model.adapter.record.recipe if model.adapter and model.adapter.record else {}
     source = lexicon or recipe.get("lexicon", "default")
     all_items = load_items(data)

@@ -52,7 +52,7 @@ class Trainer:
         self._schedule = optimizer.schedule(recipe.learning_rate, recipe.warmup_steps, self.steps)
         self.window = recipe.window or config.family.sampler["window"]
         self.filler_id = min(config.end_ids, default=0) if filler_id is None else filler_id
-        self._objective, self._groups = recipe.the_objective, groups
+        self._objective, self._groups = recipe.objective_fn, groups
         rolls_out = self._objective.rolls_out
         self._cells = recipe.rollout_cells(config, self.window) if rolls_out else []
 
@@ -115,7 +115,7 @@ class Trainer:
             totals = sums.losses, sums.size, jax.jit(optax.tree.norm)(sums.gradient)
         losses, size, total_norm = jax.device_get(totals)
         task, uneven, norm = (float(total / max(size, 1)) for total in (*losses, total_norm))
-        fairness = self.recipe.the_fairness
+        fairness = self.recipe.fairness_term
         loss = task + (fairness.weight * uneven if fairness else 0)
         if not math.isfinite(loss + norm):
             raise DlmjaxError(
@@ -201,7 +201,7 @@ class Trainer:
                 *jax.device_put((batch, targets), row_sharding(self.mesh)),
                 config=self.config,
                 loss=self._objective.loss,
-                fairness=self.recipe.the_fairness,
+                fairness=self.recipe.fairness_term,
                 remat=self._remat(batch.tokens.shape[1]),
             )
             # The host keeps one micro-batch ahead: further on, their activations would pile up.

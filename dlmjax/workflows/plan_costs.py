@@ -119,7 +119,7 @@ def scoring(machine: Machine, pairs: list[likelihood.Pair], samples: int) -> Cos
 def training(machine: Machine, recipe: Recipe, prompts: list[int], answer: int) -> Cost:
     """`prompts` has their lengths, and `answer` is the longest response's."""
     assert recipe.steps and recipe.window
-    config, objective, window = machine.config, recipe.the_objective, recipe.window
+    config, objective, window = machine.config, recipe.objective_fn, recipe.window
     canvas, width = round(np.mean(prompts)) + answer, max(prompts) + answer
     adapter = sum(map(math.prod, lora_shapes(config, recipe.rank, recipe.projections).values()))
     state = memory.BYTES_PER_TRAINED_WEIGHT * adapter

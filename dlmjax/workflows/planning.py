@@ -114,7 +114,7 @@ def utility_work(job: "UtilityJob") -> list[Work]:
 def training_work(recipe: Recipe, examples: Sequence[Example]) -> Work:
     prompts = [len(example.prompt) for example in examples]
     longest = max(len(example.response) for example in examples)
-    answer = recipe.window if recipe.the_objective.fills_window else longest
+    answer = recipe.window if recipe.objective_fn.fills_window else longest
     amount = f"{recipe.steps:,} steps of {recipe.batch_size}"
     return _work("train", amount, plan_costs.training, recipe, prompts, answer)
 

@@ -93,7 +93,7 @@ class BaseModelJobs:
 
     def _applies(self, recipe: Recipe | None) -> bool:
         """A causal control has no window to fill, and so no dOPSD."""
-        return not recipe or recipe.the_objective.suits(self.model.config.family)
+        return not recipe or recipe.objective_fn.suits(self.model.config.family)
 
     def _sweep(self, model: Model) -> SweepJob:
         options = dict(self.stages.sweep)

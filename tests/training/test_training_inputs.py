@@ -40,7 +40,7 @@ def test_bundled_recipes(model):
         assert adapted == (4 if name.startswith("paper") and family is LLADA else 7)
         assert recipe.name == name
         assert recipe.hold_out != name.startswith("paper")
-    assert load_recipe("paper-dopsd-js", family).the_fairness.weight == 30
+    assert load_recipe("paper-dopsd-js", family).fairness_term.weight == 30
 
 
 def test_a_recipe_builds_on_the_one_that_it_extends(tmp_path):
@@ -48,7 +48,7 @@ def test_a_recipe_builds_on_the_one_that_it_extends(tmp_path):
         (tmp_path / "mine.toml").write_text(text)
         return load_recipe(tmp_path / "mine.toml", DREAM)
 
-    assert load("extends = 'sft-js'\nfairness = 'variance'").the_fairness.weight == 1
+    assert load("extends = 'sft-js'\nfairness = 'variance'").fairness_term.weight == 1
     assert load("extends = 'scratch'\nepochs = 2").steps is None
     grid = load("extends = 'dopsd-grid'\n[rollout]\ntop_p = 0.5\n[dream.rollout]\ntemperature = 2")
     cells = grid.rollout_cells(DREAM_7B, 256)

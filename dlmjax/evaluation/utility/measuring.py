@@ -16,7 +16,7 @@ from dlmjax.evaluation.grid import Axes, read_axes, resolve_cells
 from dlmjax.evaluation.sweeping import default_folder, sweep_cells
 from dlmjax.evaluation.utility.likelihood import MASK_SAMPLES
 from dlmjax.evaluation.utility.results import QUESTION_KEY, UtilityResults
-from dlmjax.models.model import Model
+from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.sampling.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ PAPER_TASKS = ("gsm8k", "ifeval", "mmlu")
 
 @checked
 def utility(
-    model: Model,
+    model: ModelSource,
     tasks: str | Sequence[str] = PAPER_TASKS,
     *,
     out: str | os.PathLike[str] | None = None,
@@ -44,10 +44,28 @@ def utility(
 ) -> UtilityResults:
     """Run lm-evaluation-harness tasks, a row per question and cell. The same call resumes.
 
-    By default that is the paper's three tasks in the paper's cell. Any `Sampler` field sets an
-    axis, `grid` starts from the cells of a sweep, and `cells` lists samplers one by one. `data`
-    is a folder of the paper's tasks, to use instead of the hub. `out` may be a sweep's folder.
+    Args:
+        model: A model, or a name that `load` takes.
+        tasks: Names of tasks, or their YAML files; by default the paper's three.
+        out: A new folder, or a sweep's; by default runs/MODEL-utility.
+        data: A folder with the paper's tasks, to use instead of the hub.
+        limit: Questions per task or MMLU subject; by default all.
+        grid: Run the cells of a sweep, and not only the paper's one.
+        cells: The samplers one by one.
+        seed: Seed of every random draw.
+        samples: The most masks per continuation, for the likelihood bound.
+        mask_whitespace: Also score the white space that ends a context.
+        batch_size: Rows in a batch; by default chosen from free memory.
+        progress: Show a progress bar.
+        **axes: Values of any `Sampler` field.
+
+    Returns:
+        The run.
+
+    Example:
+        >>> results = dlmjax.utility("llada-8b", "gsm8k", limit=100)  # doctest: +SKIP
     """
+    model = as_model(model)
     options = seed, samples, mask_whitespace
     job = prepare_utility(model, tasks, data, limit, grid, cells, read_axes(axes), *options)
     return job.run(Path(out or f"{default_folder(model)}-utility"), batch_size, progress)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import CELL_SCHEMA, RunResults
 from dlmjax.evaluation.run_folder import INFO_FILE, UTILITY, is_utility_run
@@ -40,8 +41,16 @@ def utility_folder(folder: str | os.PathLike[str]) -> Path:
     return path / UTILITY if is_inside and not is_utility_run(path) else path
 
 
+@checked
 class UtilityResults(RunResults):
-    """A utility run, opened for reading. A sweep's folder stands for the one inside it."""
+    """A utility run, opened for reading.
+
+    Args:
+        folder: The run's folder, or that of the sweep that holds it.
+
+    Example:
+        >>> scores = dlmjax.UtilityResults("runs/llada-8b-utility").scores()  # doctest: +SKIP
+    """
 
     PARTS_FOLDER, SCHEMA, ITEM_KEY = "answers", _SCHEMA, QUESTION_KEY
 
@@ -55,6 +64,7 @@ class UtilityResults(RunResults):
         """Found anew each time, since a sweep into the same folder moves the results inside it."""
         return utility_folder(self._folder)
 
+    @checked
     def answers(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """A row per finished question and cell. `cell` is a position in `cells()`."""
         wanted = [*_SCHEMA.names, "cell"] if columns is None else list(columns)

@@ -11,25 +11,25 @@ from dlmjax.models.attention import Rotary, attend
 from dlmjax.models.linear import project
 from dlmjax.models.transformer import Hidden, Layer, Placement, linears
 from dlmjax.workflows.bench import measure
-from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
 
 _CANVAS = 432
 _LAYERS = 4
 
 
-def compare_choices(subject: Subject) -> Iterator[Figure]:
+def compare_choices(subject: Subject) -> Iterator[Measurement]:
     layers = list(subject.network.layers)[:_LAYERS]
     rows = 2 if measure.on_cpu() else 32
 
-    def timed(name: str, function: Callable, weights: Any, rows: int = rows) -> Figure:
+    def timed(name: str, function: Callable, weights: Any, rows: int = rows) -> Measurement:
         x = jax.random.normal(
             jax.random.key(0), (rows, _CANVAS, subject.config.width), subject.dtype
         )
         positions = jnp.tile(jnp.arange(_CANVAS), (rows, 1))
         at = Placement(positions, jnp.full(rows, _CANVAS), Rotary.at(positions, subject.config))
         taken = measure.typical_seconds(functools.partial(function, weights, x, at), budget=0.7)
-        return Figure(name, 1e3 * taken / rows, "ms per row")
+        return Measurement(name, 1e3 * taken / rows, "ms per row")
 
     one_by_one = functools.partial(_in_turn, jax.jit(_layer))
     stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers)
@@ -52,8 +52,8 @@ def compare_choices(subject: Subject) -> Iterator[Figure]:
 
 
 def _ceiling(
-    subject: Subject, layers: list[Layer], timed: Callable[..., Figure]
-) -> Iterator[Figure]:
+    subject: Subject, layers: list[Layer], timed: Callable[..., Measurement]
+) -> Iterator[Measurement]:
     """What a layer's two kinds of product reach on their own: the engine cannot beat their mean."""
     config, rate = subject.config, measure.matmul_rate(subject.dtype)
 
@@ -73,7 +73,9 @@ def _ceiling(
         ("attention alone", attention, 4 * _CANVAS * config.heads * config.head_size),
     ]:
         ms = timed(name, functools.partial(_in_turn, jax.jit(part)), layers).value
-        yield Figure(name, 100 * len(layers) * _CANVAS * flops / (ms / 1e3) / rate, "% of the rate")
+        yield Measurement(
+            name, 100 * len(layers) * _CANVAS * flops / (ms / 1e3) / rate, "% of the rate"
+        )
 
 
 def _layer(layer: Layer, x: Hidden, at: Placement) -> Hidden:

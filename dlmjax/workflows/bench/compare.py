@@ -12,7 +12,7 @@ from dlmjax.sampling.cells import canonical
 from dlmjax.sampling.engine import Engine, Response, Usage
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.workflows.bench import measure
-from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def time_baseline(baseline: "Baseline", trial: Trial) -> float:
     return taken / len(prompts)
 
 
-def check_agreement(subject: Subject, baselines: Sequence["Baseline"]) -> Iterator[Figure]:
+def check_agreement(subject: Subject, baselines: Sequence["Baseline"]) -> Iterator[Measurement]:
     """Compare logits and greedy tokens. In bfloat16, near-ties are expected to fall either way."""
     prompts, config = subject.prompts[:2], subject.config
     cell = subject.cell(
@@ -118,8 +118,8 @@ def check_agreement(subject: Subject, baselines: Sequence["Baseline"]) -> Iterat
         )
         errors.append(relative_error(theirs, ours))
         same.append(float(np.mean(baseline.generate(prompts, cell) == tokens)))
-    yield Figure("logit error against PyTorch", max(errors), "relative")
-    yield Figure("tokens equal to PyTorch's", 100 * min(same), "%")
+    yield Measurement("logit error against PyTorch", max(errors), "relative")
+    yield Measurement("tokens equal to PyTorch's", 100 * min(same), "%")
     exact = subject.dtype == np.float32
     if not max(errors) < _TOLERANCE[subject.dtype.name] or (exact and min(same) < 1):
         raise DlmjaxError("dlmjax and the PyTorch baseline disagree, so timings would mean nothing")

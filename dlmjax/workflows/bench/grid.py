@@ -13,7 +13,7 @@ from dlmjax.sampling.axes import Axes
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.workflows.bench import compare, measure
 from dlmjax.workflows.bench.compare import Trial
-from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
 
 _SAMPLED_STEPS = 4
@@ -30,7 +30,7 @@ class WeightedTrial:
     """The forward passes that dlmjax needs for `steps`; None if the trial is the whole grid."""
 
 
-def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figure]:
+def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Measurement]:
     """Unless `whole`, a few steps are timed for each block length and rule, and weighted."""
     # Naming the rules leaves out a default cell that is not on the paper's grid.
     rules = subject.config.family.grid["remasking"]
@@ -50,11 +50,11 @@ def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figur
             ]
             baseline_ms[name] = 1e3 * sum(taken) / steps
             unit = f"ms per item-step, batch {baseline.batch_size}"
-            yield Figure(f"PyTorch, {name}", baseline_ms[name], unit)
+            yield Measurement(f"PyTorch, {name}", baseline_ms[name], unit)
     yield measure.PYTORCH_DONE
 
     rate = measure.matmul_rate(subject.dtype)
-    yield Figure("matmul rate", rate / 1e12, "TFLOP/s")
+    yield Measurement("matmul rate", rate / 1e12, "TFLOP/s")
     measure.reset_peak_memory()
     timings = [compare.time_engine(subject, share.trial) for share in shares]
     scale = [
@@ -66,15 +66,15 @@ def time_grid(subject: Subject, with_torch: bool, whole: bool) -> Iterator[Figur
         for t in timings
     ]
     seconds, flops, forwards, needed, run = np.dot(scale, totals)
-    yield Figure("dlmjax", 1e3 * seconds / steps, "ms per item-step")
-    yield Figure("useful arithmetic", flops / seconds / 1e12, "TFLOP/s")
-    yield Figure("share of the matmul rate", 100 * flops / seconds / rate, "%")
-    yield Figure("steps that need a forward", 100 * forwards / steps, "%")
-    yield Figure("padding and idle rows", 100 * (1 - needed / run), "% of tokens run")
-    yield Figure("compile time", sum(timing.compile_seconds for timing in timings), "s")
-    yield Figure("peak memory", measure.peak_memory(), "GiB")
+    yield Measurement("dlmjax", 1e3 * seconds / steps, "ms per item-step")
+    yield Measurement("useful arithmetic", flops / seconds / 1e12, "TFLOP/s")
+    yield Measurement("share of the matmul rate", 100 * flops / seconds / rate, "%")
+    yield Measurement("steps that need a forward", 100 * forwards / steps, "%")
+    yield Measurement("padding and idle rows", 100 * (1 - needed / run), "% of tokens run")
+    yield Measurement("compile time", sum(timing.compile_seconds for timing in timings), "s")
+    yield Measurement("peak memory", measure.peak_memory(), "GiB")
     for name, ms in baseline_ms.items():
-        yield Figure(f"speed-up over {name}", ms / (1e3 * seconds / steps), "×")
+        yield Measurement(f"speed-up over {name}", ms / (1e3 * seconds / steps), "×")
 
 
 def _sample(subject: Subject, cells: list[Sampler]) -> list[WeightedTrial]:

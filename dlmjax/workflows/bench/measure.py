@@ -16,13 +16,13 @@ from dlmjax.models.linear import project
 T = TypeVar("T")
 
 
-class Figure(NamedTuple):
+class Measurement(NamedTuple):
     name: str
     value: float
     unit: str
 
 
-PYTORCH_DONE = Figure("", 0, "")
+PYTORCH_DONE = Measurement("", 0, "")
 """A part yields this between its baselines and dlmjax. JAX never gives GPU memory back, so the
 baselines of all parts run first."""
 

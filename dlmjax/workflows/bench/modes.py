@@ -9,22 +9,22 @@ from dlmjax.models.devices import can_run_fp8
 from dlmjax.models.predict import predict
 from dlmjax.terminal import notice
 from dlmjax.workflows.bench import compare, measure
-from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
 
 _BLOCK = 32
 
 
-def time_dual_cache(subject: Subject) -> Iterator[Figure]:
+def time_dual_cache(subject: Subject) -> Iterator[Measurement]:
     """A block of 32 at one token per step."""
     exact = _ms_per_forward(subject, steps=4)
     dual = _ms_per_forward(subject, steps=_BLOCK, cache="dual")
-    yield Figure("exact, block 32", exact, "ms per item-step")
-    yield Figure("dual cache", dual, "ms per item-step")
-    yield Figure("speed-up of the dual cache", exact / dual, "×")
+    yield Measurement("exact, block 32", exact, "ms per item-step")
+    yield Measurement("dual cache", dual, "ms per item-step")
+    yield Measurement("speed-up of the dual cache", exact / dual, "×")
 
 
-def time_fp8(subject: Subject) -> Iterator[Figure]:
+def time_fp8(subject: Subject) -> Iterator[Measurement]:
     if not can_run_fp8(subject.mesh.devices.item()):
         notice("This GPU has no FP8, so that part is left out.")
         return
@@ -38,13 +38,15 @@ def time_fp8(subject: Subject) -> Iterator[Figure]:
         np.asarray(predict(each.network, each.mesh, canvases, targets))[: len(canvases)]
         for each in (quantized, subject)
     )
-    yield Figure("logit error of FP8", compare.relative_error(logits, exact_logits), "relative")
+    yield Measurement(
+        "logit error of FP8", compare.relative_error(logits, exact_logits), "relative"
+    )
     same = np.mean(logits.argmax(-1) == exact_logits.argmax(-1))
-    yield Figure("likeliest tokens kept by FP8", 100 * float(same), "%")
+    yield Measurement("likeliest tokens kept by FP8", 100 * float(same), "%")
     steps = 2 if measure.on_cpu() else 4
     exact, fp8 = _ms_per_forward(subject, steps), _ms_per_forward(quantized, steps)
-    yield Figure("FP8", fp8, "ms per item-step")
-    yield Figure("speed-up of FP8", exact / fp8, "×")
+    yield Measurement("FP8", fp8, "ms per item-step")
+    yield Measurement("speed-up of FP8", exact / fp8, "×")
 
 
 def _ms_per_forward(subject: Subject, steps: int, cache: str | None = None) -> float:

@@ -18,7 +18,7 @@ from dlmjax.models.model import Model
 from dlmjax.settings import Count
 from dlmjax.terminal import notice
 from dlmjax.workflows.bench import choices, grid, measure, modes, subjects, training
-from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
 
 PARTS = ("grid", "cache", "fp8", "sft", "dopsd", "choices")
@@ -48,7 +48,7 @@ def bench(
         notice(
             "PyTorch or PEFT is not installed, so there is no baseline: install the `bench` extra."
         )
-    runners: dict[str, Callable[[Subject], Iterator[Figure]]] = {
+    runners: dict[str, Callable[[Subject], Iterator[Measurement]]] = {
         "grid": functools.partial(
             grid.time_grid, with_torch=with_torch, whole=whole_grid or bool(model)
         ),
@@ -80,7 +80,7 @@ def bench(
     return {"hardware": hardware, "jax": jax.__version__, "figures": records}
 
 
-def _show(subject: Subject, part: str, figures: Iterator[Figure]) -> Iterator[dict[str, Any]]:
+def _show(subject: Subject, part: str, figures: Iterator[Measurement]) -> Iterator[dict[str, Any]]:
     for index, figure in enumerate(figures):
         if index == 0:
             notice(f"\n{subject.name}, {subject.dtype.name}: {part}")

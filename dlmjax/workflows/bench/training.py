@@ -14,7 +14,7 @@ from dlmjax.training.batch import Example
 from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.training.trainer import Trainer
 from dlmjax.workflows.bench import measure
-from dlmjax.workflows.bench.measure import Figure
+from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
 
 _ANSWER_TOKENS = 5
@@ -23,7 +23,7 @@ _SHORT_WINDOW = 32
 _UNIT = "ms per example"
 
 
-def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
+def time_sft(subject: Subject, with_torch: bool) -> Iterator[Measurement]:
     recipe = load_recipe("sft", subject.config.family, steps=1000)
     prompts = (subject.prompts * recipe.batch_size)[: recipe.batch_size]
     examples = [Example(ids, np.resize(ids, _ANSWER_TOKENS)) for ids in prompts]
@@ -31,7 +31,7 @@ def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
     for name, peft in _baselines(subject, recipe) if with_torch else ():
         losses.append(peft.step(examples))
         baseline_ms[name] = _ms_each(functools.partial(peft.step, examples), examples, _SFT_RUNS)
-        yield Figure(f"PyTorch with PEFT, {name}", baseline_ms[name], _UNIT)
+        yield Measurement(f"PyTorch with PEFT, {name}", baseline_ms[name], _UNIT)
     yield measure.PYTORCH_DONE
 
     trainer = Trainer(subject.network, subject.mesh, recipe)
@@ -43,16 +43,16 @@ def time_sft(subject: Subject, with_torch: bool) -> Iterator[Figure]:
     yield from _against("SFT", ms, baseline_ms)
 
 
-def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterator[Figure]:
+def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterator[Measurement]:
     """The cost grows faster than the window, so by default that is much less than 256."""
     window = window or _SHORT_WINDOW
-    yield Figure("window", window, "tokens")
+    yield Measurement("window", window, "tokens")
     exact, sampled = (
         load_recipe(name, subject.config.family, steps=1000, window=window)
         for name in ("dopsd", "dopsd-sampled")
     )
     examples = [Example(ids) for ids in subject.prompts[: exact.batch_size]]
-    yield Figure("batch", len(examples), "examples")
+    yield Measurement("batch", len(examples), "examples")
     [rollout], baseline_ms = exact.rollout_cells(subject.config, window), {}
     for name, peft in _baselines(subject, exact) if with_torch else ():
         # `torch.compile` must see every batch size before the timed step.
@@ -61,7 +61,7 @@ def time_dopsd(subject: Subject, with_torch: bool, window: int | None) -> Iterat
         else:
             peft.step(examples[:2], rollout.replace(window=4, block_length=4))
         baseline_ms[name] = _ms_each(functools.partial(peft.step, examples, rollout), examples)
-        yield Figure(f"PyTorch with PEFT, {name}", baseline_ms[name], _UNIT)
+        yield Measurement(f"PyTorch with PEFT, {name}", baseline_ms[name], _UNIT)
     yield measure.PYTORCH_DONE
 
     for name, recipe in [("exact", exact), ("sampled", sampled)]:
@@ -93,7 +93,7 @@ def _ms_each(step: Callable[[], Any], examples: list[Example], runs: int = 1) ->
     return 1e3 * statistics.median(measure.seconds(step) for _ in range(runs)) / len(examples)
 
 
-def _against(name: str, ms: float, baseline_ms: dict[str, float]) -> Iterator[Figure]:
-    yield Figure(f"dlmjax, {name}", ms, _UNIT)
+def _against(name: str, ms: float, baseline_ms: dict[str, float]) -> Iterator[Measurement]:
+    yield Measurement(f"dlmjax, {name}", ms, _UNIT)
     for baseline, theirs in baseline_ms.items():
-        yield Figure(f"speed-up of {name} over {baseline}", theirs / ms, "×")
+        yield Measurement(f"speed-up of {name} over {baseline}", theirs / ms, "×")
