@@ -1,6 +1,7 @@
 """Sampling at the real shapes, compiled for H200s in the batch sizes that the engine chooses."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import h200
@@ -9,11 +10,11 @@ import numpy as np
 from h200_training import BFLOAT16, Compiled, adapted_network, shaped, sizer_beside
 from jax.sharding import Mesh
 
-from dlmjax.models.batch_sizer import weight_copy_bytes
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import ROWS
 from dlmjax.models.transformer import Transformer
-from dlmjax.sampling import sizing, stages
+from dlmjax.sampling import sizing, slots, stages
+from dlmjax.sampling.canvas import has_exact_cache
 from dlmjax.sampling.cells import resolve
 from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.sampler import Sampler
@@ -53,25 +54,43 @@ def steps(
     sizer = sizer_beside(held, on, device_memory)
     rows = sizing.batch_rows(program, config, BFLOAT16, sizer, [PROMPT] * 10_000)
     per_row = sizing.row_bytes(program, config, BFLOAT16, PROMPT + cell.window)
-    sized = held + rows // sizer.shards * per_row + weight_copy_bytes(config, BFLOAT16)
-    lengths = shaped(on, (rows,), "i4", ROWS)
-    state = jax.tree.map(
-        lambda x: shaped(on, (rows, *np.shape(x)), x.dtype, ROWS), masked_row(cell, config.mask_id)
+    sized = (
+        held
+        + rows // sizer.shards * per_row
+        + sizing.fixed_bytes(program, config, BFLOAT16, PROMPT + cell.window)
     )
-    state = state._replace(prompts=Prompts(shaped(on, (rows, PROMPT), "i4", ROWS), *[lengths] * 2))
+    row = masked_row(cell, config.mask_id, config.vocab_size)
 
-    def first(network: Transformer, state: State, params: Params) -> State:
-        if config.family.causal:
-            return stages.prefill(network, state, program)
-        return stages.full_step(network, state, params, program)[0]
+    def batch(count: int) -> State:
+        state = jax.tree.map(lambda x: shaped(on, (count, *np.shape(x)), x.dtype, ROWS), row)
+        tokens, lengths = (shaped(on, each, "i4", ROWS) for each in [(count, PROMPT), (count,)])
+        return state._replace(prompts=Prompts(tokens, lengths, lengths))
 
-    def later(network: Transformer, state: State, params: Params) -> State:
+    if has_exact_cache(config):
+        new = batch(sizing.refill_rows(sizer, rows, PROMPT))
+        prefill = h200.compile_stages(on, partial(stages.prefill, program=program), network, new)
+        empty = partial(slots.empty_slots, config=config, program=program, rows=rows, width=PROMPT)
+        state = h200.compile_stages(on, empty, prefill.result).result
+        places = shaped(on, (sizer.shards, len(new.done) // sizer.shards), "i4", ROWS)
+
+        def refill(network: Transformer, state: State, new: State, places: Any) -> State:
+            return slots.put_rows(state, stages.prefill(network, new, program), places)
+
+        step = partial(slots.whole_step, program=program)
+        inputs = network, state._replace(cache=None), state.cache, params
+        return [
+            Compiled(
+                h200.compile_stages(on, refill, network, state, new, places), len(new.done), sized
+            ),
+            Compiled(h200.compile_stages(on, step, *inputs), rows, sized),
+        ]
+
+    step = partial(stages.full_step, program=program)
+    works = [h200.compile_stages(on, step, network, batch(rows), params)]
+    if cell.cache:
         span = sizing.short_span(program, cell.window // cell.block_length // 2)
-        return stages.cached_step(network, state, params, program, span)[0]
-
-    works = [h200.compile_stages(on, first, network, state, params)]
-    if works[0].result.cache:
-        works.append(h200.compile_stages(on, later, network, works[0].result, params))
+        step = partial(stages.cached_step, program=program, span=span)
+        works.append(h200.compile_stages(on, step, network, works[0].result[0], params))
     return [Compiled(work, rows, sized) for work in works]
 
 

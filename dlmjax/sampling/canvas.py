@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import split_by_row
 from dlmjax.models.transformer import Indices, take
-from dlmjax.sampling.state import Prompts
+from dlmjax.sampling.state import Aligned, Prompts
 
 PerRow = Int[Array, " rows"]
 
@@ -40,11 +40,7 @@ def whole_canvas(
     offsets = jnp.arange(prompts.tokens.shape[1] + window) - starts
     response = take(responses, offsets.clip(0))
     tokens = jnp.where(offsets < 0, jnp.pad(prompts.tokens, ((0, 0), (0, window))), response)
-    canvas = Canvas(tokens, prompts.ends, keep)
-    if guided:
-        unprompted = jnp.where(offsets < 0, config.mask_id, response)
-        canvas = _interleave(canvas, canvas._replace(tokens=unprompted))
-    return split_by_row(canvas)
+    return _with_guidance(Canvas(tokens, prompts.ends, keep), offsets < 0, guided, config)
 
 
 @functools.partial(jax.jit, static_argnames=("span", "block_length", "guided", "config"))
@@ -52,25 +48,47 @@ def short_canvas(
     prompts: Prompts,
     responses: Indices,
     block: PerRow,
+    aligned: Aligned | None,
     span: int,
     block_length: int,
     guided: bool,
     config: Config,
 ) -> Canvas:
-    """`span` tokens from the start of each row's block."""
-    starts = prompts.lengths[:, None]
-    offsets, lengths = block[:, None] * block_length + jnp.arange(span), prompts.ends
-    if config.family.causal:
-        # The token before the block, which sees itself and what precedes it.
-        offsets, lengths = offsets - 1, prompts.lengths + block
-    last_of_prompt = take(prompts.tokens, starts - 1)
-    tokens = jnp.where(offsets < 0, last_of_prompt, take(responses, offsets.clip(0)))
+    """`span` tokens from the start of each row's block, to run against a cache."""
+    starts, first = prompts.lengths[:, None], block * block_length
+    if aligned:
+        first = aligned.stored_blocks * block_length - aligned.offset
+    elif has_exact_cache(config):
+        first -= 1  # a causal model predicts its block of one from the token before it
+    offsets = first[:, None] + jnp.arange(span)
+    if aligned:
+        tokens = take(aligned.tokens, offsets + aligned.offset[:, None])
+    else:
+        in_prompt = take(prompts.tokens, starts + offsets)
+        tokens = jnp.where(offsets < 0, in_prompt, take(responses, offsets.clip(0)))
+    lengths = prompts.lengths + first + span if has_exact_cache(config) else prompts.ends
     keep = jnp.tile(jnp.arange(block_length), (len(starts), 1))
     canvas = Canvas(tokens, lengths, keep, starts + offsets)
-    return split_by_row(_interleave(canvas, canvas) if guided else canvas)
+    return _with_guidance(canvas, offsets < 0, guided, config)
 
 
-def _interleave(prompted: Canvas, unprompted: Canvas) -> Canvas:
-    """Guidance doubles each row. The two stay side by side, and so on one device."""
-    pairs = jax.tree.map(lambda *both: jnp.stack(both, axis=1), prompted, unprompted)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pairs)
+@functools.partial(jax.jit, static_argnames=("guided", "config"))
+def prompt_canvas(prompts: Prompts, guided: bool, config: Config) -> Canvas:
+    canvas = Canvas(prompts.tokens, prompts.lengths, jnp.zeros_like(prompts.tokens[:, :1]))
+    return _with_guidance(canvas, jnp.ones_like(prompts.tokens, bool), guided, config)
+
+
+def has_exact_cache(config: Config) -> bool:
+    """Whether no token sees a later block, so that cached keys and values never change."""
+    return config.family.attention_pattern != "bidirectional"
+
+
+def _with_guidance(
+    canvas: Canvas, is_prompt: Bool[Array, "rows tokens"], guided: bool, config: Config
+) -> Canvas:
+    """Guidance adds a copy of each row with its prompt masked: beside it, and so on its device."""
+    if guided:
+        unprompted = canvas._replace(tokens=jnp.where(is_prompt, config.mask_id, canvas.tokens))
+        pairs = jax.tree.map(lambda *both: jnp.stack(both, axis=1), canvas, unprompted)
+        canvas = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pairs)
+    return split_by_row(canvas)

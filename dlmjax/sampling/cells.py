@@ -11,13 +11,14 @@ from jaxtyping import UInt32
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
 from dlmjax.models.families import Family
-from dlmjax.sampling.checking import check_users_code, scores_end_tokens
+from dlmjax.sampling.checking import scores_end_tokens, with_checked_code
 from dlmjax.sampling.naming import Field, read_rule
+from dlmjax.sampling.program import Program
 from dlmjax.sampling.rules import RULES, SCHEDULES
-from dlmjax.sampling.sampler import Sampler, effective_settings
+from dlmjax.sampling.sampler import SETTINGS, Sampler, effective_settings
+from dlmjax.sampling.state import steps_in_block
 
 _NAMED: tuple[Field, ...] = ("remasking", "schedule")
-CAUSAL_SETTINGS = ("window", "temperature", "top_p", "top_k", "stop_at_end", "fp8")
 
 # Cells that differ only in other fields share their noise. So a response stopped at its end is a
 # prefix of the full one, and an approximation is compared with the exact path on equal terms.
@@ -40,17 +41,10 @@ def check_names(sampler: Sampler) -> None:
 
 def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sampler:
     """Fill the unset fields from `defaults`, and refuse what the model or the rule cannot do."""
-    if config.family.causal:
-        fixed = Sampler().with_defaults(defaults).as_dict()
-        for name, value in sampler.as_dict().items():
-            if name not in CAUSAL_SETTINGS and value not in (None, fixed[name]):
-                raise DlmjaxError(
-                    f"{name} is a diffusion setting, and this {config.family_name} model is "
-                    f"causal: it takes only {', '.join(CAUSAL_SETTINGS)}"
-                )
+    _refuse_unsupported(sampler, config.family, defaults)
     cell = sampler.with_defaults(defaults)
     cell = cell.replace(**{field: read_rule(field, getattr(cell, field)) for field in _NAMED})
-    check_users_code(cell, config.vocab_size)
+    cell = with_checked_code(cell, config)
     # After a low temperature and top-p, nearly every token would pass the threshold.
     if cell.threshold is not None and sampler.tempered_confidence is None:
         cell = cell.replace(tempered_confidence=False)
@@ -62,6 +56,21 @@ def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sa
             f"{cell.remasking} masks tokens again, so with a threshold a block might never end"
         )
     return cell
+
+
+def _refuse_unsupported(sampler: Sampler, family: Family, defaults: Mapping[str, Any]) -> None:
+    fixed = Sampler().with_defaults(defaults).as_dict()
+    for name, value in sampler.as_dict().items():
+        if family.takes(name) or value in (None, fixed[name]):
+            continue
+        if family.is_diffusion:
+            raise DlmjaxError(
+                f"{name} does not apply to {family.name}, whose cache is exact and always on"
+            )
+        raise DlmjaxError(
+            f"{name} is a diffusion setting, and this {family.name} model is causal: "
+            f"it takes only {', '.join(filter(family.takes, fixed))}"
+        )
 
 
 def distinct(cells: Iterable[Sampler]) -> list[Sampler]:
@@ -77,10 +86,12 @@ def effective(cell: Sampler) -> Sampler:
     rule, settings = cell.remasking, cell.as_dict()
     if rule.schedule:
         settings["schedule"] = "even"
+    program = Program.of(cell)
+    if not program.rewrites:
+        settings["edit_steps"] = SETTINGS["edit_steps"].default
     if not rule.needs_model:
         settings["end_tokens_last"] = False
-        schedule = rule.schedule or cell.schedule
-        if not (cell.threshold or schedule.needs_model or rule.remask or rule.update):
+        if program.skips_empty_steps and not rule.allow:
             settings |= {"tempered_confidence": False, "confidence_dtype": "float32"}
     return Sampler(**effective_settings(settings))
 
@@ -89,7 +100,9 @@ def canonical(cell: Sampler) -> Sampler:
     """One representative of all the cells that provably give the same responses."""
     if cell.threshold is not None:
         return cell.replace(tokens_per_step=1, schedule=SCHEDULES["even"])
-    if cell.tokens_per_step == cell.block_length and cell.temperature == 0:
+    rule = cell.remasking
+    only_orders = not (rule.adjust or rule.finish or rule.rewrite) and cell.edit_threshold is None
+    if cell.tokens_per_step == cell.block_length and cell.temperature == 0 and only_orders:
         # One step commits the whole block, so nothing is ranked and nothing is cached.
         return cell.replace(
             remasking=RULES["low_confidence"],
@@ -126,8 +139,9 @@ def tokens_in_block(cell: Sampler, prompt_length: int, block: int, forwards: int
 
 def most_tokens(cell: Sampler, prompt_length: int, family: Family) -> int:
     """The token positions that a response costs if it fills the window and no step is skipped."""
-    if family.causal:
-        return prompt_length + cell.window - 1
-    steps = cell.block_length // canonical(cell).tokens_per_step
+    steps = steps_in_block(cell)
+    if family.attention_pattern != "bidirectional":
+        passes = (steps + family.is_diffusion) * (2 if cell.cfg_scale else 1)
+        return prompt_length - family.shift + passes * cell.window
     blocks = range(cell.window // cell.block_length)
     return sum(tokens_in_block(cell, prompt_length, block, steps) for block in blocks)

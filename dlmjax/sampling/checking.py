@@ -7,21 +7,29 @@ import jax
 import numpy as np
 
 from dlmjax.errors import DlmjaxError
+from dlmjax.models.config import Config
 from dlmjax.sampling.naming import Field, read_rule
 from dlmjax.sampling.program import Params, Program
-from dlmjax.sampling.protocol import Schedule, Step
+from dlmjax.sampling.protocol import Schedule
 from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.sampler import Sampler
-from dlmjax.sampling.state import FAULTS, UNCOMMITTED, masked_row
+from dlmjax.sampling.state import FAULTS, UNCOMMITTED, Prompts, first_rule_state, masked_row
 from dlmjax.sampling.step import denoise
-from dlmjax.sampling.user_code import fields_read, mistake, name_of
+from dlmjax.sampling.user_code import STEP_FUNCTIONS, abstract_step, fields_read, mistake, name_of
 from dlmjax.sampling.vocabulary import SpecialTokens
 
 _STEPS = 16
-_SPECIAL = SpecialTokens(mask_id=7, end_ids=(0,))
-_PLAIN = Sampler(temperature=0, top_p=1, end_tokens_last=False, tempered_confidence=False)
+_PLAIN = Sampler(
+    temperature=0, top_p=1, end_tokens_last=False, tempered_confidence=False, stop_at_end=False
+)
 _step = jax.jit(denoise, static_argnames=("program", "special"))
-_sound: set[tuple[str, str, int]] = set()
+_reads_prompt: dict[tuple[str, str, int], bool] = {}
+_PROBLEMS = {
+    "score": "is not finite at a masked position. Probabilities can be exactly 0 or 1: guard "
+    "logarithms and divisions, and use a large number instead of infinity",
+    "adjust": "gave logits that are not finite. Minus infinity may rule out some tokens, not all",
+    "rewrite": "gave the mask token, or an id outside the vocabulary. To mask again, use `remask`",
+}
 
 
 def check_rule(rule: Any, vocab_size: int = 512, field: Field = "remasking") -> str:
@@ -42,52 +50,63 @@ def check_rule(rule: Any, vocab_size: int = 512, field: Field = "remasking") -> 
     found = read_rule(field, rule)
     usual = {"remasking": RULES["low_confidence"], "schedule": SCHEDULES["even"]}
     cell = Sampler(window=_STEPS, block_length=_STEPS, **usual | {field: found})
-    counts = " ".join(map(str, _masks_left(cell, vocab_size)))
+    counts = " ".join(map(str, _masks_left(cell, vocab_size, SpecialTokens(vocab_size - 1, (0,)))))
     return f"{name_of(found)} works. Masks left in a made-up block, step by step: {counts}"
 
 
-def check_users_code(cell: Sampler, vocab_size: int) -> None:
-    """Once for each rule and schedule, at the shapes of the first cell that has them."""
-    key = cell.remasking.label, cell.schedule.label, vocab_size
-    if "@" in key[0] + key[1] and key not in _sound:
-        _masks_left(cell, vocab_size)
-        _sound.add(key)
+def with_checked_code(cell: Sampler, config: Config) -> Sampler:
+    """Try a user's code, at the shapes of the first cell that has it, and see what it reads."""
+    rule, schedule, vocab_size = cell.remasking, cell.schedule, config.vocab_size
+    if "@" not in rule.label + schedule.label:
+        return cell
+    if (key := (rule.label, schedule.label, vocab_size)) not in _reads_prompt:
+        _masks_left(cell, vocab_size, SpecialTokens(config.mask_id, config.end_ids))
+        step = abstract_step(cell, vocab_size, first_rule_state(cell, vocab_size))
+        counting = step.replace(params=Params.of(cell).schedule)
+        read = fields_read(rule, STEP_FUNCTIONS, step)
+        read |= fields_read(Program.of(cell).schedule, ["count"], counting)
+        _reads_prompt[key] = "prompt" in read
+    rule = rule.labelled(rule.code_label, rule.params)
+    vars(rule)["reads_prompt"] = _reads_prompt[key]
+    return cell.replace(remasking=rule)
 
 
 def scores_end_tokens(cell: Sampler, vocab_size: int) -> bool:
     """Whether the rule's `score` reads `step.end_ids`."""
-    return "end_ids" in fields_read(cell.remasking, "score", _abstract_step(cell, vocab_size))
+    step = abstract_step(cell, vocab_size, first_rule_state(cell, vocab_size))
+    return "end_ids" in fields_read(cell.remasking, ["score"], step)
 
 
-def not_finite(cell: Sampler, fault: int) -> DlmjaxError:
-    if FAULTS[fault] == "logits":
-        return DlmjaxError("the model's logits are not finite: check the weights and the adapter")
-    return mistake(
-        cell.remasking,
-        "score",
-        "is not finite at a masked position. Probabilities can be exactly 0 or 1: guard "
-        "logarithms and divisions, and use a large number instead of infinity",
-    )
+def fault_error(cell: Sampler, fault: int) -> DlmjaxError:
+    if (part := FAULTS[fault]) in _PROBLEMS:
+        return mistake(cell.remasking, part, _PROBLEMS[part])
+    return DlmjaxError("the model's logits are not finite: check the weights and the adapter")
 
 
-def _masks_left(cell: Sampler, vocab_size: int) -> list[int]:
+def _masks_left(cell: Sampler, vocab_size: int, special: SpecialTokens) -> list[int]:
     """At the start and after each step. It raises on bad scores, or if the masks do not go."""
     rule, size = cell.remasking, cell.block_length
-    if (rule.init is None) != (rule.update is None):
+    if rule.init and rule.start:
+        raise DlmjaxError(f"{name_of(rule)}: give `init` or `start`, not both")
+    if not rule.start and (rule.init is None) != (rule.update is None):
         raise DlmjaxError(f"{name_of(rule)}: a rule with state needs both `init` and `update`")
     own = {
         name: getattr(cell, name) for name in ("window", "block_length", "remasking", "schedule")
     }
     cell, steps = _PLAIN.replace(**own), min(size, _STEPS)
-    program, row = Program.of(cell), masked_row(cell, _SPECIAL.mask_id)
-    row = row._replace(settings=row.settings._replace(steps=np.int32(steps)))
-    step = functools.partial(_step, params=Params.of(cell), program=program, special=_SPECIAL)
+    program, row = Program.of(cell), masked_row(cell, special.mask_id, vocab_size)
+    settings, prompt = (
+        row.settings._replace(steps=np.int32(steps)),
+        np.arange(32) % vocab_size,
+    )
+    row = row._replace(settings=settings, prompts=Prompts(prompt, *np.int32([24, 24 + size])))
+    step = functools.partial(_step, params=Params.of(cell), program=program, special=special)
     logits, left = _made_up_logits(size, vocab_size), [size]
-    while left[-1] and not row.done and len(left) <= steps:
+    while left[-1] and not row.done:
         masked = row.commit_step[:size, None] == UNCOMMITTED
         stepped = jax.device_get(step(row, logits)[0])
         if stepped.fault:
-            raise not_finite(cell, stepped.fault)
+            raise fault_error(cell, stepped.fault)
         if not rule.reads_committed:
             other = step(row, np.where(masked, logits, logits[::-1]))[0]
             if not jax.tree.all(jax.tree.map(np.array_equal, stepped, other)):
@@ -103,12 +122,13 @@ def _masks_left(cell: Sampler, vocab_size: int) -> list[int]:
 
 
 def _never_finishes(program: Program, left: list[int]) -> DlmjaxError:
-    owner, part = (program.rule, "remask") if program.rule.remask else (program.schedule, "count")
+    part = next((part for part in ("remask", "allow") if getattr(program.rule, part)), "count")
+    owner = program.schedule if part == "count" else program.rule
     return mistake(
         owner,
         part,
         f"never finishes: before the last step, {left[-1]} of {left[0]} positions were still "
-        "masked. Commit more tokens, or mask fewer again",
+        "masked. Commit or allow more tokens, or mask fewer again",
     )
 
 
@@ -118,15 +138,3 @@ def _made_up_logits(block_length: int, vocab_size: int) -> np.ndarray:
     decay = np.linspace(1, 0, block_length)[:, None] ** 4
     logits[:, 1:5] = np.log(np.maximum(decay ** np.arange(4), 1e-300))
     return logits
-
-
-def _abstract_step(cell: Sampler, vocab_size: int) -> Step:
-    def block(dtype: type, *more: int) -> Any:
-        return jax.ShapeDtypeStruct((cell.block_length, *more), dtype)
-
-    index: Any = np.int32(0)
-    state, params = masked_row(cell, 0).rule_state, Params.of(cell).rule
-    key = jax.eval_shape(jax.random.key, 0)
-    step = Step(block(bool), index, index, key, params, state, index[None])
-    numbers = dict.fromkeys(["confidence", "entropy"], block(np.float32))
-    return step.replace(tokens=block(np.int32), probs=block(np.float32, vocab_size), **numbers)

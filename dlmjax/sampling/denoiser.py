@@ -14,11 +14,13 @@ from dlmjax.models.model import Model
 from dlmjax.models.predict import Ids, pad_rows
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import generation, stages
+from dlmjax.sampling.canvas import has_exact_cache
 from dlmjax.sampling.cells import row_key
 from dlmjax.sampling.engine import response_of
+from dlmjax.sampling.pool import unstack_rows
 from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.sampler import Sampler
-from dlmjax.sampling.state import Info, Prompts, State, masked_row
+from dlmjax.sampling.state import Info, Prompts, State, masked_row, steps_in_block
 from dlmjax.sampling.traces import Generation
 
 PromptIds, Lengths = Int[Array, "rows width"], Int[Array, " rows"]
@@ -44,13 +46,16 @@ class Denoiser:
     def __init__(self, model: Model, sampler: Sampler | None = None) -> None:
         self.model, self.sampler = model, generation.resolve_for(model, sampler)
         self._program = Program.of(self.sampler)
-        self._row = masked_row(self.sampler, model.config.mask_id)
+        self._row = masked_row(self.sampler, model.config.mask_id, model.config.vocab_size)
 
     @property
     def max_steps(self) -> int:
         """The most steps that a response can take, and the length of `run`'s `infos`."""
         cell = self.sampler
-        return cell.window if cell.threshold else cell.window // cell.tokens_per_step
+        steps = steps_in_block(cell) + cell.edit_steps * self._program.rewrites
+        # The prompt's tail can make one more block, and each block is run again to be stored.
+        more = self.model.config.family.attention_pattern == "block_causal"
+        return (cell.window // cell.block_length + more) * (steps + more)
 
     def init(
         self, network: Transformer, prompt_ids: PromptIds, lengths: Lengths, key: PRNGKeyArray
@@ -116,7 +121,7 @@ class Denoiser:
     def decode(self, state: State) -> list[Generation]:
         """The responses in a finished state, as `generate` returns them."""
         batch = jax.device_get(state._replace(prompts=None, cache=None, rule_state=None))
-        rows = (jax.tree.map(lambda x, n=n: x[n], batch) for n in range(len(batch.done)))
+        rows = unstack_rows(batch, range(len(batch.done)))
         found = (response_of(row, self.sampler, self.model.config) for row in rows)
         return [generation.as_generation(self.model, response) for response in found]
 
@@ -150,8 +155,10 @@ def _compiled(function: Any) -> Any:
 @_compiled
 def _start(network: Transformer, state: State, params: Params, program: Program) -> State:
     network = network.with_fp8() if program.fp8 else network
-    if network.config.family.causal:
-        return stages.prefill(network, state, program)
+    if has_exact_cache(network.config):
+        state = stages.prefill(network, state, program)
+        room = (0, 0), (0, stages.response_room(network.config, program)), (0, 0), (0, 0)
+        return state._replace(cache=jax.tree.map(lambda x: jnp.pad(x, room), state.cache))
     cache = jax.eval_shape(lambda: stages.full_step(network, state, params, program)[0].cache)
     return state._replace(cache=jax.tree.map(jnp.zeros_like, cache))
 
@@ -167,7 +174,7 @@ def _step(
     cached = functools.partial(stages.cached_step, *inputs, span, with_info=True)
     if program.cache:
         return jax.lax.cond(jnp.any(state.step > 0), cached, full)
-    return cached() if network.config.family.causal else full()
+    return cached() if has_exact_cache(network.config) else full()
 
 
 @functools.partial(jax.jit, static_argnames=("program", "steps"))

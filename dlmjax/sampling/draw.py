@@ -121,3 +121,8 @@ def draw(
         entropy=jnp.log(total) - weighted_logs / total,
         is_finite=jnp.isfinite(best) & jnp.isfinite(top),
     )
+
+
+def to_bfloat16(x: Array) -> Array:
+    """Rounded, but still in float32. XLA may drop a cast there and back, but not this."""
+    return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)

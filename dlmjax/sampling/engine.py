@@ -16,14 +16,17 @@ from dlmjax.models.batch_sizer import BatchSizer
 from dlmjax.models.config import Config
 from dlmjax.models.devices import can_run_fp8
 from dlmjax.models.lora import merged_if_small
+from dlmjax.models.predict import round_up
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import sizing
+from dlmjax.sampling.canvas import has_exact_cache
 from dlmjax.sampling.cells import canonical, row_key
-from dlmjax.sampling.checking import not_finite
+from dlmjax.sampling.checking import fault_error
 from dlmjax.sampling.job_order import prompt_ranks, start_order
-from dlmjax.sampling.pool import Job, Pool
+from dlmjax.sampling.pool import BasePool, Job, Pool
 from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.slots import SlotPool
 from dlmjax.sampling.state import State, masked_row, with_template
 
 
@@ -93,7 +96,11 @@ class Engine:
             twins.setdefault(canonical(cell), []).append(index)
 
         fresh = {
-            cell: (masked_row(cell, self.config.mask_id), row_key(cell, seed)) for cell in twins
+            cell: (
+                masked_row(cell, self.config.mask_id, self.config.vocab_size),
+                row_key(cell, seed),
+            )
+            for cell in twins
         }
 
         def job_for(index: int, width: int, cell: Sampler) -> Job:
@@ -105,19 +112,22 @@ class Engine:
             return Job(index, prompts[index], width, length, cell, row._replace(key=key))
 
         lengths = np.array([len(ids) for ids in prompts])
-        work = []
-        for group in _batchable(list(twins)):
-            due = np.stack([wanted[:, twins[cell]].any(axis=1) for cell in group], axis=1)
-            if due.any():
-                pool = self._pool(group, lengths[due.any(axis=1)].tolist())
-                work.append((pool, group, due))
+        groups = [
+            (group, np.stack([wanted[:, twins[cell]].any(axis=1) for cell in group], axis=1))
+            for group in _batchable(list(twins))
+        ]
+        groups = [(group, due) for group, due in groups if due.any()]
+        work = [
+            (self._pool(group, lengths[due.any(axis=1)].tolist(), len(groups)), group, due)
+            for group, due in groups
+        ]
         if not work:
             return
         ranks, needed = np.zeros_like(lengths), wanted.any(axis=1)
         wave_rows = max(pool.size for pool, *_ in work) if in_waves else None
         ranks[needed] = prompt_ranks(lengths[needed].tolist(), wave_rows)
 
-        def finished(pool: Pool, group: list[Sampler], due: np.ndarray) -> Iterator[Job]:
+        def finished(pool: BasePool, group: list[Sampler], due: np.ndarray) -> Iterator[Job]:
             widths, own = np.zeros_like(lengths), due.any(axis=1)
             widths[own] = sizing.prompt_widths(lengths[own].tolist(), pool.size, self._multiple)
             steps = [cell.window // cell.tokens_per_step for cell in group]
@@ -134,17 +144,22 @@ class Engine:
             served = (twin for twin in twins[job.cell] if wanted[job.prompt, twin])
             yield from (response._replace(cell=twin) for twin in served)
 
-    def _pool(self, cells: list[Sampler], lengths: list[int]) -> Pool:
-        program = Program.of(cells[0])
+    def _pool(self, cells: list[Sampler], lengths: list[int], pools: int) -> BasePool:
+        program, config = Program.of(cells[0]), self.config
         network = self._fp8_network if program.fp8 else self._exact_network
         if program not in self._sizers:
             self._sizers[program] = BatchSizer.on(self.mesh)
+            # Pools take turns, and each keeps an exact cache while it waits.
+            self._sizers[program].room /= pools if has_exact_cache(config) else 1
         sizer, dtype = self._sizers[program], network.embedding.weight.dtype
         size = sizing.batch_rows(
-            program, self.config, dtype, sizer, lengths, len(cells), self.batch_size
+            program, config, dtype, sizer, lengths, len(cells), self.batch_size
         )
-        skips = sizing.should_skip_committed(program, self.config, self.mesh, self._forwards or 0)
-        return Pool(network, self.mesh, program, Params.of(cells[0]), sizer, size, skips)
+        common = network, self.mesh, program, Params.of(cells[0]), sizer, size
+        if has_exact_cache(config):
+            return SlotPool(*common, width=round_up(max(lengths), self._multiple))
+        skips = sizing.should_skip_committed(program, config, self.mesh, self._forwards or 0)
+        return Pool(*common, skips_committed=skips)
 
     @functools.cached_property
     def _exact_network(self) -> Transformer:
@@ -160,7 +175,7 @@ class Engine:
 def response_of(row: State, cell: Sampler, config: Config, length: int | None = None) -> Response:
     """A finished row's tokens, up to its first end token or the `length` of its template."""
     if row.fault:
-        raise not_finite(cell, int(row.fault))
+        raise fault_error(cell, int(row.fault))
     ends = np.flatnonzero(is_end(np.asarray(row.tokens), config) & cell.stop_at_end)
     kept = slice(ends[0] + 1 if ends.size else length)
     tokens, commit_step = np.array(row.tokens[kept]), np.array(row.commit_step[kept])

@@ -31,7 +31,7 @@ def infill(
     Without a template the response is a whole window of masks. The result is the response or, if
     the prompt has spans, the whole conversation; tokens that were given have `commit_step` -1.
     """
-    if model.config.family.causal:
+    if not model.config.family.is_diffusion:
         raise DlmjaxError(f"infilling needs a diffusion model, and {model.name} is causal")
     sampler = sampler or Sampler()
     cell = resolve_for(model, sampler)

@@ -11,7 +11,7 @@ import math
 import re
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ import xxhash
 
 from dlmjax.code_hash import code_hash
 from dlmjax.errors import DlmjaxError, unknown
-from dlmjax.sampling.protocol import Rule, Schedule
+from dlmjax.sampling.protocol import Rule, Schedule, is_number
 from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.user_code import place_of
 
@@ -29,6 +29,7 @@ _KINDS: dict[str, tuple[Any, Mapping[str, Any], str]] = {
     "remasking": (Rule, RULES, "remasking rule"),
     "schedule": (Schedule, SCHEDULES, "schedule"),
 }
+_FIELD_TYPES = {"schedule": Schedule, "needs_model": bool, "reads_committed": bool}
 _NAME = re.compile(r"(.*?)\s*(?:\(([^()]*)\))?", re.DOTALL)
 
 
@@ -45,27 +46,37 @@ def read_rule(field: Field, given: Any) -> Any:
         raise DlmjaxError(f"{name or field} must be a function or a dlmjax.{kind.__name__}")
     found = given if isinstance(given, kind) else kind(given)
     if not found.label:
-        main = found.score if kind is Rule else found.count
-        short = name.rpartition(":")[2] or re.sub(r"\W", "", getattr(main, "__name__", "rule"))
-        parts = {key: value for key, value in vars(found).items() if key != "params"}
-        own = parts.get("schedule") and (parts["schedule"].count, parts["schedule"].needs_model)
-        # Parts that are unset are left out, so that adding one to `Rule` changes no hash.
-        code = {key: value for key, value in (parts | {"schedule": own}).items() if value}
-        found = found.labelled(f"{short}@{code_hash(code)}", found.params)
+        found = found.labelled(_code_label(found, name.rpartition(":")[2]), found.params)
         vars(found)["default_params"] = found.params
-    return (
-        found.labelled(found.code_label, _read_params(name, found.params, listed))
-        if listed
-        else found
-    )
+    if listed:
+        return found.labelled(found.code_label, _read_params(name, found.params, listed))
+    return found
 
 
-def _read_params(name: str, defaults: Mapping[str, float], text: str) -> dict[str, float]:
-    params = dict(defaults)
+def _code_label(found: Any, attribute: str) -> str:
+    parts = {key: value for key, value in vars(found).items() if key != "params"}
+    given, main = parts.pop("name", None), parts.get("score") or parts.get("count")
+    if given is not None and not (isinstance(given, str) and re.fullmatch(r"\w[\w .-]*", given)):
+        raise DlmjaxError(f"a rule's name is letters, digits, spaces and . _ -, not {given!r}")
+    for key, value in parts.items():
+        wanted: Any = _FIELD_TYPES.get(key, Callable)
+        if not isinstance(value, wanted) and (value is not None or key in ("score", "count")):
+            raise DlmjaxError(f"a rule's `{key}` must be a {wanted.__name__}, not {value!r:.40}")
+    if own := parts.get("schedule"):
+        parts["schedule"] = own.count, own.needs_model
+    name = given or attribute or re.sub(r"\W", "", getattr(main, "__name__", "rule"))
+    # Parts that are unset are left out, so that adding one to `Rule` changes no hash.
+    return f"{name}@{code_hash({key: value for key, value in parts.items() if value})}"
+
+
+def _read_params(name: str, defaults: Any, text: str) -> dict[str, Any]:
+    """Only the numbers at the top of a dict have names."""
+    named = defaults.items() if isinstance(defaults, Mapping) else ()
+    params = {key: value for key, value in named if is_number(value)}
     for given in filter(str.strip, text.split(",")):
         key, _, value = (part.strip() for part in given.partition("="))
         if not params:
-            raise DlmjaxError(f"{name} has no parameters")
+            raise DlmjaxError(f"{name} has no parameters that are numbers")
         if key not in params:
             raise unknown(f"parameter of {name}", key, params)
         params[key] = math.nan
@@ -73,7 +84,7 @@ def _read_params(name: str, defaults: Mapping[str, float], text: str) -> dict[st
             params[key] = float(value)
         if not math.isfinite(params[key]):
             raise DlmjaxError(f"{key} of {name} must be a number, not {value!r}")
-    return params
+    return {**defaults, **params}
 
 
 def _import(reference: str) -> Any:

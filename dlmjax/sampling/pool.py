@@ -8,7 +8,7 @@ runs.
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -29,7 +29,7 @@ from dlmjax.sampling.state import Prompts, State
 _PREFIX_COHORT_BATCHES = 8
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Job:
     prompt: int
     ids: np.ndarray
@@ -43,7 +43,7 @@ class Job:
 
 
 @dataclasses.dataclass
-class Pool:
+class BasePool:
     network: Transformer
     mesh: Mesh
     program: Program
@@ -51,8 +51,6 @@ class Pool:
     sizer: BatchSizer
     size: int
     """Rows in a batch. It is halved whenever memory runs out."""
-    skips_committed: bool = False
-    """Whether exact steps form logits only where some mask is left."""
     tokens_run: int = 0
     """Token positions sent through the model, padding and idle rows included."""
 
@@ -61,6 +59,19 @@ class Pool:
 
     def run(self, queue: Iterator[Job]) -> Iterator[Job]:
         """Yield each job when its row is done."""
+        raise NotImplementedError
+
+    @property
+    def _passes(self) -> int:
+        return self.size * (1 + self.program.guided)
+
+
+@dataclasses.dataclass
+class Pool(BasePool):
+    skips_committed: bool = False
+    """Whether exact steps form logits only where some mask is left."""
+
+    def run(self, queue: Iterator[Job]) -> Iterator[Job]:
         waiting: list[Job] = []
         running: collections.deque[tuple[list[Job], State]] = collections.deque()
         in_cohorts = self.program.cache == "prefix"
@@ -89,44 +100,30 @@ class Pool:
 
     def _launch(self, batch: list[Job]) -> State:
         """Queue a chunk of steps, and return the rows as they will be after it."""
-        network, program, config = self.network, self.program, self.network.config
-        idle = self.size - len(batch)
-        states = [job.row for job in batch] + [batch[0].row] * idle
-        rows = jax.tree.map(lambda *fields: np.array(fields), *states)
-        rows.done[len(batch) :] = True
-        width = max(job.width for job in batch)
-        lengths = np.array([len(job.ids) for job in batch] + [1] * idle, np.int32)
-        ends = lengths + np.array([job.length for job in batch] + [1] * idle, np.int32)
-        ids = pad_rows([job.ids for job in batch], self.size, width)
-        canvas = width + (0 if config.family.causal else program.window)
+        program, rows = self.program, stack_rows(dict(enumerate(batch)), self.size)
+        tokens, by_row = (
+            self._passes * (rows.prompts.tokens.shape[1] + program.window),
+            row_sharding(self.mesh),
+        )
+        steps = 1 if program.cache else sizing.chunk_steps(self.network.config, self.mesh, tokens)
         blocks_left = program.window // program.block_length - rows.block
-        steps_left = int(np.max(blocks_left * rows.settings.steps - rows.step))
-
+        steps = min(steps, max(int(np.max(blocks_left * rows.settings.steps - rows.step)), 1))
+        masks = sizing.masked_positions(rows) if self.skips_committed else None
         with jax.set_mesh(self.mesh):
-            by_row = row_sharding(self.mesh)
-            state = jax.device_put(rows._replace(prompts=Prompts(ids, lengths, ends)), by_row)
-            self.tokens_run += self._passes * canvas
-            if config.family.causal:
-                state = self._finish_blocks(stages.prefill(network, state, program), steps_left, 1)
-            elif program.cache:
-                state, _ = stages.full_step(network, state, self.params, program)
+            state, masks = jax.device_put((rows, masks), by_row)
+            for _ in range(steps):
+                state, _ = stages.full_step(self.network, state, self.params, program, masks)
+                self.tokens_run += tokens
+            if program.cache:
+                most = rows.settings.steps + rows.settings.edit_steps * program.rewrites
                 span = sizing.short_span(program, int(rows.block.min()))
-                state = self._finish_blocks(state, int(rows.settings.steps.max()) - 1, span)
-            else:
-                steps = min(
-                    steps_left, sizing.chunk_steps(config, self.mesh, self._passes * canvas)
-                )
-                self.tokens_run += self._passes * canvas * (steps - 1)
-                masks = sizing.masked_positions(rows) if self.skips_committed else None
-                masks = jax.device_put(masks, by_row)
-                for _ in range(steps):
-                    state, _ = stages.full_step(network, state, self.params, program, masks)
+                state = self._finish_blocks(state, int(most.max()) - 1, span)
         return state._replace(prompts=None, cache=None)
 
     def _finish_blocks(self, state: State, most_steps: int, span: int) -> State:
-        """Cached steps, until no row has a use for this cache."""
+        """Cached steps, until every row has left the block that the cache is good for."""
         for _ in range(most_steps):
-            before = state.step if self.program.cache else ~state.done
+            before = state.step
             state, _ = stages.cached_step(self.network, state, self.params, self.program, span)
             self.tokens_run += self._passes * span
             # Read a step late, so that the device has work queued while the host waits.
@@ -134,17 +131,26 @@ class Pool:
                 break
         return state
 
-    @property
-    def _passes(self) -> int:
-        return self.size * (1 + self.program.guided)
-
     def _collect(self, batch: list[Job], rows: State) -> None:
-        leaves, structure = jax.tree.flatten(jax.device_get(rows))
-        for job, fields in zip(batch, zip(*leaves, strict=True), strict=False):
-            before, job.row = job.row, jax.tree.unflatten(structure, fields)
-            forwards = int(job.row.forwards - before.forwards)
-            if self.network.config.family.causal:
-                job.tokens_needed += len(job.ids) + forwards - 1
-            else:
-                block = int(before.block)
-                job.tokens_needed += tokens_in_block(job.cell, len(job.ids), block, forwards)
+        for job, row in zip(
+            batch, unstack_rows(jax.device_get(rows), range(len(batch))), strict=True
+        ):
+            block, forwards = int(job.row.block), int(row.forwards - job.row.forwards)
+            job.row = row
+            job.tokens_needed += tokens_in_block(job.cell, len(job.ids), block, forwards)
+
+
+def stack_rows(jobs: Mapping[int, Job], size: int) -> State:
+    """A batch on the host with each job at its place, and rows that are done in the others."""
+    filler = next(iter(jobs.values()))
+    filled = [jobs.get(place, filler) for place in range(size)]
+    rows = jax.tree.map(lambda *fields: np.array(fields), *(job.row for job in filled))
+    rows.done[[place not in jobs for place in range(size)]] = True
+    ids = pad_rows([job.ids for job in filled], size, max(job.width for job in filled))
+    lengths, responses = np.array([(len(job.ids), job.length) for job in filled], np.int32).T
+    return rows._replace(prompts=Prompts(ids, lengths, lengths + responses))
+
+
+def unstack_rows(rows: State, places: Iterable[int]) -> Iterator[State]:
+    leaves, structure = jax.tree.flatten(rows)
+    return (jax.tree.unflatten(structure, [leaf[place] for leaf in leaves]) for place in places)

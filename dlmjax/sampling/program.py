@@ -20,11 +20,13 @@ class Program:
     block_length: int
     rule: Rule
     schedule: Schedule
+    reads_prompt: bool
     truncates: bool
     top_k_bound: int
     rounds_confidence: bool
     guided: bool
     thresholded: bool
+    edits: bool
     cache: str | None
     fp8: bool
 
@@ -40,26 +42,37 @@ class Program:
             schedule=(own or cell.schedule).labelled(
                 (rule if own else cell.schedule).code_label, {}
             ),
+            reads_prompt=rule.reads_prompt,
             truncates=cell.top_p < 1 or cell.top_k is not None,
             top_k_bound=bound or 0,
             rounds_confidence=cell.confidence_dtype == "bfloat16",
             guided=cell.cfg_scale > 0,
             thresholded=cell.threshold is not None,
+            edits=cell.edit_threshold is not None,
             cache=cell.cache,
             fp8=cell.fp8,
         )
 
     @property
+    def rewrites(self) -> bool:
+        return self.edits or self.rule.rewrite is not None
+
+    @property
+    def revises(self) -> bool:
+        """Whether a committed token can change before its block is over."""
+        return self.rewrites or self.rule.remask is not None
+
+    @property
     def skips_empty_steps(self) -> bool:
         """Only if it is known, without the model, that such a step changes nothing."""
-        acts_anyway = self.rule.remask or self.rule.update
+        acts_anyway = self.revises or self.rule.start or self.rule.update or self.rule.finish
         return not (self.thresholded or self.schedule.needs_model or acts_anyway)
 
     @property
     def can_skip_committed(self) -> bool:
         """Whether masks only go, and nothing reads the logits at committed positions."""
         foreign_count = self.schedule.needs_model and self.rule.schedule is None
-        reads_all = self.rule.reads_committed or self.rule.remask or foreign_count
+        reads_all = self.rule.reads_committed or self.rule.adjust or self.revises or foreign_count
         return self.block_length == self.window and not reads_all
 
 

@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from dlmjax.code_hash import code_hash
 
 _LATER: Any = None
 
@@ -26,16 +29,30 @@ class Step:
     params: Any
     state: Any
     end_ids: Int[Array, " ends"]
+    positions: Int[Array, " block"] = _LATER
+    """In the window. A block-causal model's first and last blocks reach outside it."""
+    canvas: Int[Array, " window"] = _LATER
+    """The whole response so far, with the mask token where nothing is committed."""
+    prompt: Int[Array, " width"] = _LATER
+    """Padded on the right with -1, to a width that varies with the batch."""
 
     # What the model says. A schedule sees these only if it declares `needs_model`.
+    logits: Float[Array, "block vocab"] = _LATER
+    """Before `adjust`, temperature and truncation."""
+    drawn: Int[Array, " block"] = _LATER
+    """After `adjust`, as are the next five: the token drawn at each position, masked or not."""
+    drawn_prob: Float[Array, " block"] = _LATER
+    """Its probability, as a threshold reads it: the end tokens are never left out."""
     tokens: Int[Array, " block"] = _LATER
     """The drawn token where masked, and the committed one elsewhere."""
     probs: Float[Array, "block vocab"] = _LATER
     confidence: Float[Array, " block"] = _LATER
     """The probability of each of `tokens`."""
     entropy: Float[Array, " block"] = _LATER
+    allowed: Bool[Array, " block"] = _LATER
+    """After `allow`: the masked positions that this step may commit."""
     rank: Int[Array, " block"] = _LATER
-    """After `score`: 0 for the masked position that comes first, 1 for the next, and so on."""
+    """After `score`: 0 for the allowed position that comes first, 1 for the next, and so on."""
     commit: Bool[Array, " block"] = _LATER
     """After `count`: the positions that this step commits."""
 
@@ -49,13 +66,16 @@ class Labelled:
     params: Any
     label = ""
     """What a run stores: `name(params)`, or for a user's code `name@hash(params)`."""
+    reads_prompt = False
+    """Whether the rule or the schedule beside it does. The step then compiles for each width."""
 
     @property
     def code_label(self) -> str:
         return self.label.partition("(")[0]
 
     def labelled(self, code_label: str, params: Any) -> Self:
-        listed = ", ".join(f"{key}={float(params[key])!r}" for key in sorted(params))
+        by_name = params if isinstance(params, Mapping) else {"params": params}
+        listed = ", ".join(f"{key}={_brief(by_name[key])}" for key in sorted(by_name))
         other = copy.copy(self)
         vars(other).update(params=params, label=f"{code_label}({listed})" if listed else code_label)
         return other
@@ -70,6 +90,20 @@ class Labelled:
         return hash(self.label or id(self))
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
+
+
+def params_hash(params: Any) -> str:
+    leaves = jax.tree.leaves_with_path(params)
+    return code_hash([(jax.tree_util.keystr(path), leaf) for path, leaf in leaves])
+
+
+def _brief(value: Any) -> str:
+    digest = params_hash(value)  # which also refuses a traced value
+    return repr(float(value)) if is_number(value) else digest
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule(Labelled):
     """How many positions a step commits.
@@ -82,8 +116,8 @@ class Schedule(Labelled):
     count: Callable[[Step], Int[Array, ""]]
     needs_model: bool = False
     """If false, steps with a count of 0 are found in advance and cost no forward."""
-    params: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """Numbers that reach `count` as `step.params`, with their defaults."""
+    params: Any = dataclasses.field(default_factory=dict)
+    """A pytree of arrays that reaches `count` as `step.params`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,8 +137,8 @@ class Rule(Labelled):
     """Replaces the sampler's schedule. It sees the rule's `params`."""
     remask: Callable[[Step], Bool[Array, " block"]] | None = None
     """Which of the block's earlier commits are masked again. The last step ignores it."""
-    params: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """Numbers that reach the rule as `step.params`, with their defaults."""
+    params: Any = dataclasses.field(default_factory=dict)
+    """A pytree of arrays that reaches the rule as `step.params`. New values compile nothing."""
     init: Callable[[int], Any] | None = None
     """From the block's length, the arrays that `step.state` holds at the start of each block."""
     update: Callable[[Step], Any] | None = None
@@ -113,3 +147,34 @@ class Rule(Labelled):
     """If false, `end_tokens_last` and `confidence_dtype` do not apply."""
     reads_committed: bool = True
     """If false, `probs` may hold anything at committed positions, which saves computing it."""
+    _: dataclasses.KW_ONLY
+    adjust: Callable[[Step], Float[Array, "block vocab"]] | None = None
+    """The logits to draw from, in place of `step.logits`. Minus infinity rules a token out."""
+    allow: Callable[[Step], Bool[Array, " block"]] | None = None
+    """Which positions this step may commit. The last step ignores it."""
+    rewrite: Callable[[Step], Int[Array, " block"]] | None = None
+    """The tokens that the block's earlier commits are to hold."""
+    finish: Callable[[Step], Bool[Array, ""]] | None = None
+    """If true, this step commits the whole block, and the response ends with it."""
+    start: Callable[[Step], Any] | None = None
+    """In place of `init`: from a response's first step, a state that lasts across its blocks."""
+    log_prob: Callable[[Step], Float[Array, ""]] | None = None
+    """Of the choices that the rule made with `step.key`. It is added to `info.log_prob`."""
+    name: str | None = None
+    """What results call it. By default, the name of `score`."""
+
+    def replace(self, **changes: Any) -> "Rule":
+        """A copy with other fields, as in `rule.replace(params=trained)`."""
+        return dataclasses.replace(self, **changes)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write `params` with Orbax, to a new folder or over parameters saved before."""
+        from dlmjax.sampling.saved_params import save_params
+
+        save_params(self.params, folder)
+
+    def load(self, folder: str | os.PathLike[str]) -> "Rule":
+        """A copy with the saved `params`, which must have the shapes of this rule's."""
+        from dlmjax.sampling.saved_params import load_params
+
+        return self.replace(params=load_params(self.params, folder))

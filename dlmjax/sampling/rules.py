@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.sampling.protocol import Rule, Schedule, Step
@@ -75,8 +76,11 @@ def within_entropy_bound(step: Step) -> Count:
 
 def remdm_remask(step: Step) -> Bool[Array, " block"]:
     """ReMDM-cap (Wang et al., 2025): each token is masked again with probability up to `eta`."""
-    chance = jnp.minimum(step.params["eta"], (step.steps - step.index - 1) / step.index.clip(1))
-    return ~step.masked & (noise(step) < chance)
+    return ~step.masked & (noise(step) < _remdm_chance(step))
+
+
+def _remdm_chance(step: Step) -> Float[Array, ""]:
+    return jnp.minimum(step.params["eta"], (step.steps - step.index - 1) / step.index.clip(1))
 
 
 def remdm_count(step: Step) -> Count:
@@ -85,20 +89,52 @@ def remdm_count(step: Step) -> Count:
     return due + remdm_remask(step).sum()
 
 
+def edit(step: Step, threshold: Float[Array, ""]) -> Int[Array, " block"]:
+    """LLaDA2.1's editing, as a `rewrite`: a likely enough draw replaces the committed token."""
+    return jnp.where(step.drawn_prob > threshold, step.drawn, step.tokens)
+
+
+def subset_log_prob(step: Step) -> Float[Array, ""]:
+    """`noise` makes every set of as many positions equally likely."""
+    taken, left = step.commit.sum(), jnp.sum(step.masked & ~step.commit)
+    return gammaln(taken + 1.0) + gammaln(left + 1.0) - gammaln(taken + left + 1.0)
+
+
+def coin_tosses_log_prob(step: Step) -> Float[Array, ""]:
+    return _tosses_log_prob(step, step.masked, step.commit, _share_due(step))
+
+
+def remdm_log_prob(step: Step) -> Float[Array, ""]:
+    return _tosses_log_prob(step, ~step.masked, remdm_remask(step), _remdm_chance(step))
+
+
+def _tosses_log_prob(step: Step, tossed: Array, won: Array, chance: Array) -> Float[Array, ""]:
+    counts = tossed & (step.index < step.steps - 1)  # the last step ignores the tosses
+    return jnp.log(jnp.where(counts, jnp.where(won, chance, 1 - chance), 1)).sum()
+
+
 _on_masks = functools.partial(Rule, reads_committed=False)
 
 _RULES = {
     "low_confidence": _on_masks(low_confidence),
     "low_entropy": _on_masks(low_entropy),
     "margin": _on_masks(margin),
-    "random": _on_masks(noise, needs_model=False),
-    "origin": _on_masks(noise, Schedule(coin_tosses), needs_model=False),
+    "random": _on_masks(noise, needs_model=False, log_prob=subset_log_prob),
+    "origin": _on_masks(
+        noise, Schedule(coin_tosses), needs_model=False, log_prob=coin_tosses_log_prob
+    ),
     "left_to_right": _on_masks(left_to_right, needs_model=False),
     "end_penalty": _on_masks(end_penalty, params={"penalty": 0.5}),
     "entropy_bounded": _on_masks(
         low_entropy, Schedule(within_entropy_bound, needs_model=True), params={"bound": 0.1}
     ),
-    "remdm": Rule(low_confidence, Schedule(remdm_count), remdm_remask, params={"eta": 0.05}),
+    "remdm": Rule(
+        low_confidence,
+        Schedule(remdm_count),
+        remdm_remask,
+        params={"eta": 0.05},
+        log_prob=remdm_log_prob,
+    ),
 }
 RULES = {name: rule.labelled(name, rule.params) for name, rule in _RULES.items()}
 SCHEDULES = {

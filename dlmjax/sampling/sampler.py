@@ -38,6 +38,8 @@ class Sampler(Settings):
         confidence_dtype: Precision of the ranking.
         stop_at_end: End the response at its first end token.
         threshold: Approximate: commit every token at least this likely.
+        edit_threshold: Rewrite a committed token if another is drawn above this probability.
+        edit_steps: The most steps that may only rewrite, once a block has no mask.
         cache: Approximate: reuse keys and values within a block.
         fp8: Approximate: multiply matrices in 8-bit floats.
 
@@ -63,6 +65,8 @@ class Sampler(Settings):
     confidence_dtype: Literal["float32", "bfloat16"] = "float32"
     stop_at_end: bool = True
     threshold: Share | None = None
+    edit_threshold: Annotated[float, Interval(ge=0, le=1)] | None = None
+    edit_steps: Annotated[int, Interval(ge=0, le=MAX_WINDOW)] = 16
     cache: Literal["prefix", "dual"] | None = None
     fp8: bool = False
 

@@ -10,18 +10,17 @@ from dlmjax.models.batch_limits import FINEST_WIDTH, batch_limits
 from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, weight_copy_bytes
 from dlmjax.models.config import Config
 from dlmjax.models.predict import coarse_size, coarse_size_below, round_up
+from dlmjax.sampling.canvas import has_exact_cache
 from dlmjax.sampling.program import Program
 from dlmjax.sampling.state import UNCOMMITTED, State
 
 _MOST_STEPS = 4
+# A batch with an exact cache is refilled a sixteenth at a time, which leaves about 3% of it idle.
+_REFILLS = 16
 # In long jobs, logits are formed only at masked positions: at 4, 3, 2 or 1 quarters of the window.
 _QUARTERS = 4
 # The last layer is then compiled for each of those counts and each of about 16 prompt widths.
 _COMPILES_TO_SKIP = 16 * (_QUARTERS - 1)
-
-
-def is_cached(program: Program, config: Config) -> bool:
-    return program.cache is not None or config.family.causal
 
 
 def cache_bytes(config: Config, dtype: np.dtype, canvas: int) -> int:
@@ -31,16 +30,24 @@ def cache_bytes(config: Config, dtype: np.dtype, canvas: int) -> int:
 
 def row_bytes(program: Program, config: Config, dtype: np.dtype, canvas: int) -> int:
     """An upper estimate of the memory that one row needs during a step."""
-    cache = cache_bytes(config, dtype, canvas) if is_cached(program, config) else 0
-    layers = forward_bytes(config, dtype, _longest_pass(program, config, canvas))
-    # XLA's GPU compiler keeps one array of logits, and its CPU compiler several.
-    copies = 2 if config.attention == "cudnn" and "@" not in program.rule.label else 5
-    logits = copies * program.block_length * config.vocab_size * 4
-    return (1 + program.guided) * (cache + layers) + logits
+    layers = forward_bytes(config, dtype, canvas)
+    if has_exact_cache(config):
+        # Its slot, a layer's copy of that, its block's pass, and its share of a refill.
+        cache = cache_bytes(config, dtype, canvas + program.block_length)
+        layers = (layers + cache) // _REFILLS + layers * program.block_length // canvas
+        layers += cache + cache // config.depth
+    elif program.cache:
+        layers += cache_bytes(config, dtype, canvas)
+    # XLA's GPU compiler keeps one array of logits. Its CPU compiler, or a user's rule, keeps more.
+    copies = 2 if config.attention == "cudnn" and "@" not in program.rule.label else 6
+    return (1 + program.guided) * layers + copies * program.block_length * config.vocab_size * 4
 
 
-def _longest_pass(program: Program, config: Config, canvas: int) -> int:
-    return canvas - program.window if config.family.causal else canvas
+def fixed_bytes(program: Program, config: Config, dtype: np.dtype, canvas: int) -> int:
+    """What a batch takes on a device whatever its size. A refill is at least one whole row."""
+    refill = forward_bytes(config, dtype, canvas) + cache_bytes(config, dtype, canvas)
+    refills = (1 + program.guided) * has_exact_cache(config)
+    return weight_copy_bytes(config, dtype) + refills * refill
 
 
 def batch_rows(
@@ -54,20 +61,25 @@ def batch_rows(
 ) -> int:
     """Enough rows to keep the devices busy, as far as free memory and the work allow."""
     limits = sizer.limits
-    if is_cached(program, config) and program.cache != "prefix":
+    if has_exact_cache(config) or program.cache == "dual":
         useful = limits.least_tokens // program.block_length
     else:
         useful = limits.batch_tokens // (int(np.median(prompt_lengths)) + program.window)
     useful = coarse_size(min(useful // (1 + program.guided), limits.most_rows))
     longest = round_up(max(prompt_lengths), FINEST_WIDTH) + program.window
     # Some GPU kernels index with 32 bits, so no array may have 2**31 entries.
-    in_mlp = 2 * _longest_pass(program, config, longest) * config.mlp_width
+    in_mlp = 2 * longest * config.mlp_width // (_REFILLS if has_exact_cache(config) else 1)
     largest = max(in_mlp, program.block_length * config.vocab_size)
     useful = min(useful, coarse_size_below((2**31 - 1) // largest))
     size, work = row_bytes(program, config, dtype, longest), len(prompt_lengths) * cells
-    return sizer.rows(
-        useful, size, weight_copy_bytes(config, dtype), work=work, requested=requested
-    )
+    fixed = fixed_bytes(program, config, dtype, longest)
+    return sizer.rows(useful, size, fixed, work=work, requested=requested)
+
+
+def refill_rows(sizer: BatchSizer, slots: int, width: int) -> int:
+    """How many prompts to run at once. Slots stay idle until so many are free."""
+    per_device = min(slots // sizer.shards // _REFILLS, sizer.limits.batch_tokens // width)
+    return sizer.shards * max(per_device, 1)
 
 
 def prompt_widths(lengths: Sequence[int], rows: int, multiple: int = FINEST_WIDTH) -> np.ndarray:

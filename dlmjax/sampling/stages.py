@@ -5,13 +5,16 @@ only for the shapes that it sees: no layer sees the rule, and the head never see
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from dlmjax.models.config import Config
 from dlmjax.models.mesh import split_by_row
-from dlmjax.models.transformer import Hidden, Indices, KeyValues, Transformer, Vocabulary
-from dlmjax.sampling.canvas import short_canvas, whole_canvas
+from dlmjax.models.transformer import Hidden, Indices, Transformer, Vocabulary
+from dlmjax.sampling import block_causal
+from dlmjax.sampling.canvas import prompt_canvas, short_canvas, whole_canvas
 from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.state import Cache, Info, State
 from dlmjax.sampling.step import denoise
@@ -19,10 +22,18 @@ from dlmjax.sampling.vocabulary import SpecialTokens
 
 
 def prefill(network: Transformer, state: State, program: Program) -> State:
-    """For a causal model: cache the prompts, with room for the responses."""
-    tokens, lengths, _ = state.prompts
-    _, layers = network.run(tokens, lengths, tokens[:, :1], store=True)
-    return state._replace(cache=Cache([_extend(layer, program.window) for layer in layers]))
+    """For a model with an exact cache: store the prompts' keys and values."""
+    config, options = network.config, {}
+    if config.family.attention_pattern == "block_causal":
+        state = block_causal.aligned(state, program.block_length, config.mask_id)
+        options = {"block_length": program.block_length}
+    canvas = prompt_canvas(state.prompts, program.guided, config)
+    return state._replace(cache=Cache(network.run(*canvas[:3], store=True, **options)[1]))
+
+
+def response_room(config: Config, program: Program) -> int:
+    """The positions that an exact cache needs after the prompt."""
+    return program.window + program.block_length * config.family.is_diffusion
 
 
 def full_step(
@@ -60,17 +71,14 @@ def cached_step(
     An approximate cache is good for one block, so a row that has finished its block waits.
     """
     config, layout = network.config, (program.block_length, program.guided)
-    canvas = short_canvas(state.prompts, state.tokens, state.block, span, *layout, config)
+    canvas = short_canvas(
+        state.prompts, state.tokens, state.block, state.aligned, span, *layout, config
+    )
     layers, first = state.cache
     hidden, layers = network.run(*canvas[:3], positions=canvas.positions, cache=layers, store=True)
     hidden = hidden if first is None else _shift(first, hidden)
     state, waits = state._replace(cache=Cache(layers, first)), program.cache is not None
     return _step_rows(network, hidden, state, params, program, None, waits, with_info)
-
-
-@functools.partial(jax.jit, static_argnames="tokens")
-def _extend(layer: KeyValues, tokens: int) -> KeyValues:
-    return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, tokens), (0, 0), (0, 0))), layer)
 
 
 @jax.jit
@@ -89,7 +97,8 @@ def _step_rows(
     with_info: bool,
 ) -> tuple[State, Info | None]:
     special = SpecialTokens(network.config.mask_id, network.config.end_ids)
-    rows = state._replace(prompts=None, cache=None)
+    reads_prompt = program.reads_prompt
+    rows = state._replace(prompts=state.prompts if reads_prompt else None, cache=None)
     rows, info = _head_and_step(
         network.unembedding,
         hidden,
@@ -125,11 +134,15 @@ def _head_and_step(
     with jax.named_scope("head"):
         logits = split_by_row(head.logits(hidden))
 
-    def step_if_active(row: State, logits: jax.Array, at: Indices | None) -> tuple[State, Info]:
-        active = jnp.where(waits, row.step > 0, ~row.done)
-        stepped = denoise(row, logits, params, program, special, at)
-        idle = row, jax.tree.map(jnp.zeros_like, stepped[1])
-        return jax.tree.map(functools.partial(jnp.where, active), stepped, idle)
+    def step_if_active(row: State, logits: jax.Array, at: Indices | None) -> tuple[State, Any]:
+        def step(row: State) -> tuple[State, Info | None]:
+            return denoise(row, logits, params, program, special, at, with_info)
 
-    rows, info = split_by_row(jax.vmap(step_if_active)(rows, logits, logit_positions))
-    return rows, info if with_info else None
+        active = jnp.where(waits, row.step > 0, ~row.done)
+        new, info, stepped = (
+            block_causal.step_or_store(row, step) if row.aligned else (*step(row), True)
+        )
+        new = jax.tree.map(functools.partial(jnp.where, active), new, row)
+        return new, jax.tree.map(lambda x: jnp.where(active & stepped, x, jnp.zeros_like(x)), info)
+
+    return split_by_row(jax.vmap(step_if_active)(rows, logits, logit_positions))

@@ -1,22 +1,37 @@
 """Calling the functions of a rule, so that a mistake in one is named with its file and line."""
 
-import functools
 import inspect
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from dlmjax.errors import DlmjaxError
+from dlmjax.sampling.program import Params
 from dlmjax.sampling.protocol import Rule, Schedule, Step
+from dlmjax.sampling.sampler import Sampler
 
 # For each function: the fields of a step whose shapes its result has, its kinds of dtype, in words.
 _RESULTS = {
     "score": ("masked", "fiu", "a number for each position of the block"),
     "count": ("index", "iu", "one whole number"),
     "remask": ("masked", "b", "true or false for each position of the block"),
+    "allow": ("masked", "b", "true or false for each position of the block"),
+    "adjust": ("logits", "f", "logits for each position of the block"),
+    "rewrite": ("masked", "iu", "a token id for each position of the block"),
+    "finish": ("index", "b", "true or false"),
+    "log_prob": ("index", "f", "one number"),
 }
+STEP_FUNCTIONS = ("start", *_RESULTS, "update")
+AFTER_THE_DRAW = {
+    **dict.fromkeys(["drawn", "tokens", "rank"], jnp.int32),
+    **dict.fromkeys(["drawn_prob", "probs", "confidence", "entropy"], jnp.float32),
+    **dict.fromkeys(["allowed", "commit"], jnp.bool_),
+}
+"""The fields of a step that `start` and `adjust` do not see, with their dtypes."""
+_WIDTH = 32
 _LIBRARIES = ("dlmjax", "jax", "numpy", "importlib", "functools", "contextlib")
 
 
@@ -61,12 +76,25 @@ def place_of(error: BaseException) -> str:
     return ""
 
 
-def fields_read(owner: Rule | Schedule, part: str, step: Step) -> set[str]:
-    """The fields of `step` that the function `part` computes with."""
-    jaxpr = jax.make_jaxpr(functools.partial(call, owner, part))(step).jaxpr
+def fields_read(owner: Rule | Schedule, parts: Iterable[str], step: Step) -> set[str]:
+    """The fields of `step` that the functions `parts` compute with, of those that it has."""
+    present = [part for part in parts if getattr(owner, part, None)]
+    jaxpr = jax.make_jaxpr(lambda step: [call(owner, part, step) for part in present])(step).jaxpr
     used = {id(value) for each in jaxpr.eqns for value in each.invars} | set(map(id, jaxpr.outvars))
     inputs = zip(jax.tree.leaves_with_path(step), jaxpr.invars, strict=True)
     return {path[0].name for (path, _), value in inputs if id(value) in used}
+
+
+def abstract_step(cell: Sampler, vocab_size: int, state: Any) -> Step:
+    """The shapes of all that the cell's rule can see."""
+    shaped: Any = jax.ShapeDtypeStruct
+    block, logits = (cell.block_length,), shaped((cell.block_length, vocab_size), jnp.float32)
+    number, window = shaped((), jnp.int32), shaped((cell.window,), jnp.int32)
+    key, params = jax.eval_shape(jax.random.key, 0), Params.of(cell).rule
+    step = Step(shaped(block, bool), number, number, key, params, state, shaped((1,), jnp.int32))
+    later = {name: shaped(block, dtype) for name, dtype in AFTER_THE_DRAW.items()}
+    seen = {"positions": later["tokens"], "canvas": window, "prompt": shaped((_WIDTH,), jnp.int32)}
+    return step.replace(**later | seen | {"logits": logits, "probs": logits})
 
 
 def _wanted_instead(part: str, result: Any, step: Step) -> str | None:

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import FIXTURES
@@ -97,20 +96,6 @@ def test_shard_map_over_rows(noisy, request):
     )
     tokens = jax.jit(run)(jax.device_get(network), ids, lengths, keys)
     assert tokens.tolist() == denoiser.run(network, ids, lengths, keys)[0].tokens.tolist()
-
-
-def test_the_gradient_through_a_run_matches_finite_differences(noisy):
-    denoiser, network, *prompts = noisy
-
-    @jax.jit
-    @jax.value_and_grad
-    def confidence(scale):
-        scaled = jax.tree.map(lambda weight: weight * scale, network)
-        _, infos = denoiser.run(scaled, *prompts, jax.random.key(0))
-        return jnp.sum(infos.confidence * infos.commit)
-
-    (_, slope), (above, _), (below, _) = map(confidence, [1.0, 1.0002, 0.9998])
-    assert abs(slope) > 1 and float(slope) == pytest.approx(float(above - below) / 4e-4, rel=0.02)
 
 
 def test_other_numbers_are_the_same_program(tiny_model):

@@ -15,27 +15,33 @@ from dlmjax.sampling.step import denoise
 from dlmjax.sampling.vocabulary import SpecialTokens
 from dlmjax.workflows.bench.subjects import LLADA_8B
 
-MASK, END = 4, 5
-CONFIG = LLADA_8B.replace(vocab_size=6, mask_id=MASK, end_ids=(END,))
+VOCAB, MASK, END = 6, 4, 5
+CONFIG = LLADA_8B.replace(vocab_size=VOCAB, mask_id=MASK, end_ids=(END,))
 ROWS = 4000
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def step_all(rows, logits, params, program):
     special = SpecialTokens(MASK, (END,))
-    return jax.vmap(lambda row: denoise(row, logits, params, program, special))(rows)
+    return jax.vmap(lambda row: denoise(row, logits, params, program, special, None, True))(rows)
+
+
+def start(probs, **settings):
+    """The arguments of `step_all`: many rows, and `probs` as the logits of a block of four."""
+    logits = np.log(np.broadcast_to(np.float32(probs), (4, VOCAB)) + 1e-30)
+    sampler = Sampler(**{"window": 4, "end_tokens_last": False, "stop_at_end": False} | settings)
+    cell = resolve(sampler, CONFIG, CONFIG.family.sampler)
+    row = masked_row(cell, MASK, VOCAB)
+    rows = jax.tree.map(lambda field: np.repeat(field[None], ROWS, axis=0), row)
+    rows = rows._replace(key=np.random.default_rng(0).integers(2**32, size=(ROWS, 2), dtype="u4"))
+    return rows, logits, Params.of(cell), Program.of(cell)
 
 
 def run(probs, steps=1, **settings):
-    """Many rows after `steps` forwards, each of which gives `probs` for a block of four."""
-    logits = np.log(np.broadcast_to(np.float32(probs), (4, 6)) + 1e-30)
-    sampler = Sampler(**{"window": 4, "end_tokens_last": False, "stop_at_end": False} | settings)
-    cell = resolve(sampler, CONFIG, CONFIG.family.sampler)
-    row = masked_row(cell, MASK)
-    rows = jax.tree.map(lambda field: np.repeat(field[None], ROWS, axis=0), row)
-    rows = rows._replace(key=np.random.default_rng(0).integers(2**32, size=(ROWS, 2), dtype="u4"))
+    """The rows after `steps` forwards, each of which gives `probs`."""
+    rows, *rest = start(probs, **settings)
     for _ in range(steps):
-        stepped, _ = step_all(rows, logits, Params.of(cell), Program.of(cell))
+        stepped, _ = step_all(rows, *rest)
         keep = np.asarray(rows.done)
         rows = jax.tree.map(lambda a, b, keep=keep: np.where(keep, a.T, b.T).T, rows, stepped)
     return rows
