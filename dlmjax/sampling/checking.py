@@ -1,11 +1,13 @@
 """Trying a user's rule or schedule on a made-up block, to say what is wrong before a model runs."""
 
 import functools
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
+from annotated_types import Ge
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
 from dlmjax.sampling.naming import Field, read_rule
@@ -32,7 +34,10 @@ _PROBLEMS = {
 }
 
 
-def check_rule(rule: Any, vocab_size: int = 512, field: Field = "remasking") -> str:
+@checked
+def check_rule(
+    rule: Any, vocab_size: Annotated[int, Ge(8)] = 512, field: Field = "remasking"
+) -> str:
     """Try a rule on a made-up block of 16. Sampling does this too, before it runs a user's rule.
 
     Args:

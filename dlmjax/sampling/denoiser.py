@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.model import Model
+from dlmjax.models.model import ModelSource, as_model
 from dlmjax.models.predict import Ids, pad_rows
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import generation, stages
@@ -43,8 +44,10 @@ class Denoiser:
         >>> [response] = denoiser.decode(state)
     """
 
-    def __init__(self, model: Model, sampler: Sampler | None = None) -> None:
-        self.model, self.sampler = model, generation.resolve_for(model, sampler)
+    @checked
+    def __init__(self, model: ModelSource, sampler: Sampler | None = None) -> None:
+        self.model = model = as_model(model)
+        self.sampler = generation.resolve_for(model, sampler)
         self._program = Program.of(self.sampler)
         self._row = masked_row(self.sampler, model.config.mask_id, model.config.vocab_size)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.model import Model
+from dlmjax.models.model import ModelSource, as_model
 from dlmjax.models.predict import round_up
 from dlmjax.models.prompting import check_length
 from dlmjax.sampling.engine import Engine, is_end
@@ -20,7 +20,7 @@ _SPAN = re.compile(r"<mask:([0-9]{1,9})>")
 
 @checked
 def infill(
-    model: Model,
+    model: ModelSource,
     prompt: str,
     response: str | None = None,
     sampler: Sampler | None = None,
@@ -28,9 +28,21 @@ def infill(
 ) -> Generation:
     """Fill each `<mask:N>` in a user turn, or in a template for its response, with N tokens.
 
-    Without a template the response is a whole window of masks. The result is the response or, if
-    the prompt has spans, the whole conversation; tokens that were given have `commit_step` -1.
+    Args:
+        model: A diffusion model, or its name.
+        prompt: The user's turn.
+        response: A template. By default, a whole window of masks.
+        sampler: The settings. By default, the model's.
+        seed: Of every random draw.
+
+    Returns:
+        The response or, if the prompt has spans, the whole conversation. Tokens that were given
+        have `commit_step` -1.
+
+    Example:
+        >>> filled = dlmjax.infill("demo", "Who was late?", "So the answer is <mask:3>")
     """
+    model = as_model(model)
     if not model.config.family.is_diffusion:
         raise DlmjaxError(f"infilling needs a diffusion model, and {model.name} is causal")
     sampler = sampler or Sampler()

@@ -17,44 +17,60 @@ _LATER: Any = None
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One step of one block, as a rule sees it."""
+    """One step of one block, as a rule sees it.
+
+    Attributes:
+        masked: Which positions are still to be generated.
+        index: This step's number within the block, from 0.
+        steps: The block's steps, `block_length // tokens_per_step`. The last commits all that is
+            left.
+        key: The same in each of a rule's functions, and new at each step.
+        params: The rule's own.
+        state: What `init`, `start` or the last `update` gave.
+        end_ids: The ids of the end tokens.
+        positions: In the window. A block-causal model's first and last blocks reach outside it.
+        canvas: The whole response so far, with the mask token where nothing is committed.
+        prompt: Padded on the right with -1, to a width that varies with the batch.
+        logits: Before `adjust`, temperature and truncation.
+        drawn: After `adjust`, as are the next five: the token drawn at each position, masked or
+            not.
+        drawn_prob: Its probability, as a threshold reads it: the end tokens are never left out.
+        tokens: The drawn token where masked, and the committed one elsewhere.
+        probs: The distributions, as `tempered_confidence` and `end_tokens_last` leave them.
+        confidence: The probability of each of `tokens`.
+        entropy: Of `probs`, in nats.
+        allowed: After `allow`: the masked positions that this step may commit.
+        rank: After `score`: 0 for the allowed position that comes first, 1 for the next, and so on.
+        commit: After `count`: the positions that this step commits.
+
+    Example:
+        >>> def surest_first(step):
+        ...     return step.confidence - 0.01 * step.positions
+        >>> sampler = dlmjax.Sampler(remasking=surest_first)
+    """
 
     masked: Bool[Array, " block"]
     index: Int[Array, ""]
-    """This step's number within the block, from 0."""
     steps: Int[Array, ""]
-    """The block's steps, `block_length // tokens_per_step`. The last commits all that is left."""
     key: PRNGKeyArray
-    """The same in each of a rule's functions, and new at each step."""
     params: Any
     state: Any
     end_ids: Int[Array, " ends"]
     positions: Int[Array, " block"] = _LATER
-    """In the window. A block-causal model's first and last blocks reach outside it."""
     canvas: Int[Array, " window"] = _LATER
-    """The whole response so far, with the mask token where nothing is committed."""
     prompt: Int[Array, " width"] = _LATER
-    """Padded on the right with -1, to a width that varies with the batch."""
 
     # What the model says. A schedule sees these only if it declares `needs_model`.
     logits: Float[Array, "block vocab"] = _LATER
-    """Before `adjust`, temperature and truncation."""
     drawn: Int[Array, " block"] = _LATER
-    """After `adjust`, as are the next five: the token drawn at each position, masked or not."""
     drawn_prob: Float[Array, " block"] = _LATER
-    """Its probability, as a threshold reads it: the end tokens are never left out."""
     tokens: Int[Array, " block"] = _LATER
-    """The drawn token where masked, and the committed one elsewhere."""
     probs: Float[Array, "block vocab"] = _LATER
     confidence: Float[Array, " block"] = _LATER
-    """The probability of each of `tokens`."""
     entropy: Float[Array, " block"] = _LATER
     allowed: Bool[Array, " block"] = _LATER
-    """After `allow`: the masked positions that this step may commit."""
     rank: Int[Array, " block"] = _LATER
-    """After `score`: 0 for the allowed position that comes first, 1 for the next, and so on."""
     commit: Bool[Array, " block"] = _LATER
-    """After `count`: the positions that this step commits."""
 
     def replace(self, **changes: Any) -> "Step":
         return dataclasses.replace(self, **changes)
@@ -108,6 +124,11 @@ def _brief(value: Any) -> str:
 class Schedule(Labelled):
     """How many positions a step commits.
 
+    Args:
+        count: From a step, one whole number.
+        needs_model: If false, steps with a count of 0 are found in advance and cost no forward.
+        params: A pytree of arrays that reaches `count` as `step.params`.
+
     Example:
         >>> doubling = dlmjax.Schedule(lambda step: 2**step.index)
         >>> sampler = dlmjax.Sampler(block_length=8, schedule=doubling)
@@ -115,14 +136,34 @@ class Schedule(Labelled):
 
     count: Callable[[Step], Int[Array, ""]]
     needs_model: bool = False
-    """If false, steps with a count of 0 are found in advance and cost no forward."""
     params: Any = dataclasses.field(default_factory=dict)
-    """A pytree of arrays that reaches `count` as `step.params`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule(Labelled):
     """Which positions a step commits: the masked ones with the highest `score`.
+
+    Args:
+        score: From a step, a finite number for each position. Ties go to the leftmost.
+        schedule: Replaces the sampler's schedule. It sees the rule's `params`.
+        remask: Which of the block's earlier commits are masked again. The last step ignores it.
+        params: A pytree of arrays that reaches the rule as `step.params`. New values compile
+            nothing.
+        init: From the block's length, the arrays that `step.state` holds at the start of each
+            block.
+        update: The next step's `state`.
+        needs_model: If false, `end_tokens_last` and `confidence_dtype` do not apply.
+        reads_committed: If false, `probs` may hold anything at committed positions, which saves
+            computing it.
+        adjust: The logits to draw from, in place of `step.logits`. Minus infinity rules a token
+            out.
+        allow: Which positions this step may commit. The last step ignores it.
+        rewrite: The tokens that the block's earlier commits are to hold.
+        finish: If true, this step commits the whole block, and the response ends with it.
+        start: In place of `init`: from a response's first step, a state that lasts across its
+            blocks.
+        log_prob: Of the choices that the rule made with `step.key`. It is added to `info.log_prob`.
+        name: What results call it. By default, the name of `score`.
 
     Example:
         >>> tilted = dlmjax.Rule(
@@ -134,34 +175,20 @@ class Rule(Labelled):
 
     score: Callable[[Step], Float[Array, " block"]]
     schedule: Schedule | None = None
-    """Replaces the sampler's schedule. It sees the rule's `params`."""
     remask: Callable[[Step], Bool[Array, " block"]] | None = None
-    """Which of the block's earlier commits are masked again. The last step ignores it."""
     params: Any = dataclasses.field(default_factory=dict)
-    """A pytree of arrays that reaches the rule as `step.params`. New values compile nothing."""
     init: Callable[[int], Any] | None = None
-    """From the block's length, the arrays that `step.state` holds at the start of each block."""
     update: Callable[[Step], Any] | None = None
-    """The next step's `state`."""
     needs_model: bool = True
-    """If false, `end_tokens_last` and `confidence_dtype` do not apply."""
     reads_committed: bool = True
-    """If false, `probs` may hold anything at committed positions, which saves computing it."""
     _: dataclasses.KW_ONLY
     adjust: Callable[[Step], Float[Array, "block vocab"]] | None = None
-    """The logits to draw from, in place of `step.logits`. Minus infinity rules a token out."""
     allow: Callable[[Step], Bool[Array, " block"]] | None = None
-    """Which positions this step may commit. The last step ignores it."""
     rewrite: Callable[[Step], Int[Array, " block"]] | None = None
-    """The tokens that the block's earlier commits are to hold."""
     finish: Callable[[Step], Bool[Array, ""]] | None = None
-    """If true, this step commits the whole block, and the response ends with it."""
     start: Callable[[Step], Any] | None = None
-    """In place of `init`: from a response's first step, a state that lasts across its blocks."""
     log_prob: Callable[[Step], Float[Array, ""]] | None = None
-    """Of the choices that the rule made with `step.key`. It is added to `info.log_prob`."""
     name: str | None = None
-    """What results call it. By default, the name of `score`."""
 
     def replace(self, **changes: Any) -> "Rule":
         """A copy with other fields, as in `rule.replace(params=trained)`."""

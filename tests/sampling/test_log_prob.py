@@ -67,7 +67,7 @@ def test_the_gradient_in_params_and_network_matches_finite_differences(
     rule = Rule(
         lambda step: step.params["place"][step.positions] + step.confidence - step.entropy,
         adjust=lambda step: step.logits + step.params["bias"],
-        params={"place": rng.normal(size=8), "bias": rng.normal(size=512) / 10},
+        params={"place": rng.normal(size=8), "bias": rng.normal(size=512)},
     )
     settings = {"temperature": 1.5, "order_temperature": 1, "top_k": 3, "tokens_per_step": 2}
     denoiser = dlmjax.Denoiser(model, dlmjax.Sampler(window=8, remasking=rule, **settings))
@@ -81,7 +81,7 @@ def test_the_gradient_in_params_and_network_matches_finite_differences(
 
     total = jax.jit(jax.value_and_grad(log_prob, has_aux=True))
     (_, choices), gradient = total(jnp.ones(3))
-    for axis, step in enumerate([1e-2, 1e-2, 2e-4]):
+    for axis, step in enumerate([1e-2, 2e-3, 2e-4]):
         (above, same), (below, again) = (total(1 + np.eye(3)[axis] * h)[0] for h in (step, -step))
         assert jax.tree.all(jax.tree.map(np.array_equal, (choices, choices), (same, again)))
         slope = float(above - below) / (2 * step)
