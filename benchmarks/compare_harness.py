@@ -13,7 +13,7 @@ from lm_eval.models.huggingface import HFLM
 
 import dlmjax
 from dlmjax.evaluation.utility.backend import HarnessModel
-from dlmjax.evaluation.utility.tasks import load_benchmark
+from dlmjax.evaluation.utility.tasks import load_task_group
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -44,7 +44,7 @@ def main():
         HarnessModel(dlmjax.load(MODEL, dtype="float32"), dlmjax.Sampler(window=given.window)),
         HFLM(MODEL, device="cpu", dtype="float32", batch_size=given.batch_size),
     ]
-    benchmark = load_benchmark(given.task, given.data)
+    benchmark = load_task_group(given.task, given.data)
     ours, theirs = (answer(backend, benchmark, given.limit, given.window) for backend in backends)
     if given.task == "gsm8k":
         same = sum(a == b for a, b in zip(ours, theirs, strict=True))

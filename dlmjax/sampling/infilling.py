@@ -6,7 +6,7 @@ import numpy as np
 
 from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.model import ModelSource, as_model
+from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.predict import round_up
 from dlmjax.models.prompting import check_length
 from dlmjax.sampling.engine import Engine, is_end
@@ -49,8 +49,8 @@ def infill(
     cell = resolve_for(model, sampler)
     texts, gaps = _split(prompt)
     asked = _join(model.tokenizer.encode_turn_in_parts(texts), gaps)
-    texts, gaps = _split(f"<mask:{cell.window}>" if response is None else response)
-    canvas = np.concatenate([asked, _join([model.tokenizer.encode(text) for text in texts], gaps)])
+    wanted = template_ids(model, f"<mask:{cell.window}>" if response is None else response)
+    canvas = np.concatenate([asked, wanted])
     if GAP not in canvas:
         raise DlmjaxError("nothing to fill: mark a span of N tokens as <mask:N>")
 
@@ -80,6 +80,12 @@ def infill(
     return as_generation(
         model, filled._replace(tokens=tokens[shown], commit_step=commit_step[shown])
     )
+
+
+def template_ids(model: Model, template: str) -> np.ndarray:
+    """A response template's tokens, with `GAP` for each that is to be generated."""
+    texts, gaps = _split(template)
+    return _join([model.tokenizer.encode(text) for text in texts], gaps)
 
 
 def has_spans(text: str) -> bool:

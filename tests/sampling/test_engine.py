@@ -246,7 +246,7 @@ def test_only_a_long_job_repays_fine_widths():
 
 def test_non_finite_logits_stop_the_run(prompts):
     model = dlmjax.load(FIXTURES / "llada-tiny")
-    weight = model.network.layers[1].down.weight
+    weight = model.network.layers[1].mlp.down.weight
     weight[...] = weight[...].at[0, 0].set(np.inf)
     with pytest.raises(DlmjaxError, match="not finite"):
         dlmjax.generate(model, prompts, BASE)
