@@ -51,7 +51,7 @@ def _old_hash(found: Any, vocab_size: int) -> str:
     return xxhash.xxh32_hexdigest(text.encode())
 
 
-class Decision(NamedTuple):
+class _OldDecision(NamedTuple):
     commit: Any
     remask: Any
     state: Any
@@ -85,4 +85,4 @@ def _decide(rule: Rule, masked: Any, index: Any, state: Any, params: Any, probs:
     remask = jnp.zeros_like(old.commit)
     if rule.remask:
         remask = jnp.asarray(rule.remask(old)) & ~masked & ~(index >= old.steps - 1)
-    return scores, Decision(old.commit, remask, rule.update(old) if rule.update else state)
+    return scores, _OldDecision(old.commit, remask, rule.update(old) if rule.update else state)

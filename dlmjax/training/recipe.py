@@ -18,6 +18,7 @@ from dlmjax.recipes import read_recipe
 from dlmjax.sampling.axes import combinations
 from dlmjax.sampling.cells import resolve
 from dlmjax.sampling.format1 import with_stored_labels
+from dlmjax.sampling.program import Program
 from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.settings import table, validate
 from dlmjax.training import dopsd
@@ -89,9 +90,9 @@ class Recipe(TrainingSettings):
         settings |= {**self.rollout, "window": window, "stop_at_end": False}
         fixed = {name: [value] for name, value in settings.items() if name not in axes}
         cells = [resolve(cell, config, family.sampler) for cell in combinations(axes | fixed)]
-        for cell in (cell for cell in cells if cell.remasking.remask):
+        for cell in (cell for cell in cells if Program.of(cell).revises):
             raise DlmjaxError(
-                f"{cell.remasking} masks tokens again, so dOPSD cannot rebuild a rollout's states"
+                f"{cell.remasking} masks tokens again or edits: dOPSD cannot rebuild its states"
             )
         return cells
 
