@@ -11,7 +11,7 @@ import math
 import re
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,7 +29,6 @@ _KINDS: dict[str, tuple[Any, Mapping[str, Any], str]] = {
     "remasking": (Rule, RULES, "remasking rule"),
     "schedule": (Schedule, SCHEDULES, "schedule"),
 }
-_FIELD_TYPES = {"schedule": Schedule, "needs_model": bool, "reads_committed": bool}
 _NAME = re.compile(r"(.*?)\s*(?:\(([^()]*)\))?", re.DOTALL)
 
 
@@ -56,12 +55,8 @@ def read_rule(field: Field, given: Any) -> Any:
 def _code_label(found: Any, attribute: str) -> str:
     parts = {key: value for key, value in vars(found).items() if key != "params"}
     given, main = parts.pop("name", None), parts.get("score") or parts.get("count")
-    if given is not None and not (isinstance(given, str) and re.fullmatch(r"\w[\w .-]*", given)):
+    if given is not None and not re.fullmatch(r"\w[\w .-]*", given):
         raise DlmjaxError(f"a rule's name is letters, digits, spaces and . _ -, not {given!r}")
-    for key, value in parts.items():
-        wanted: Any = _FIELD_TYPES.get(key, Callable)
-        if not isinstance(value, wanted) and (value is not None or key in ("score", "count")):
-            raise DlmjaxError(f"a rule's `{key}` must be a {wanted.__name__}, not {value!r:.40}")
     if own := parts.get("schedule"):
         parts["schedule"] = own.count, own.needs_model
     name = given or attribute or re.sub(r"\W", "", getattr(main, "__name__", "rule"))

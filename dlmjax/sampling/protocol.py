@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from dlmjax.arguments import checked
 from dlmjax.code_hash import code_hash
 
 _LATER: Any = None
@@ -120,6 +121,7 @@ def _brief(value: Any) -> str:
     return repr(float(value)) if is_number(value) else digest
 
 
+@checked
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule(Labelled):
     """How many positions a step commits.
@@ -139,6 +141,7 @@ class Schedule(Labelled):
     params: Any = dataclasses.field(default_factory=dict)
 
 
+@checked
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule(Labelled):
     """Which positions a step commits: the masked ones with the highest `score`.

@@ -94,25 +94,28 @@ def bisect(
             enough |= within.sum() >= k
         return jnp.where(enough, limit, limit + stride), None
 
-    return jax.lax.scan(halve, start.limit, jnp.array(_strides(2)))[0], whole
+    return jax.lax.scan(halve, start.limit, _strides(2))[0], whole
 
 
 def search_by_histograms(
     start: Cutoff, tokens: Tokens, top_p: Scalar, total: Scalar | None, k: Array | None
-) -> tuple[Distance, Scalar | None]:
+) -> tuple[Distance, Scalar]:
     """`bisect` for a GPU, where reading the logits costs more than trying many limits on them."""
-    limit, tokens = start.limit, jax.tree.map(jnp.ravel, tokens)
-    for stride in _strides(_BINS):
+    flat = jax.tree.map(jnp.ravel, tokens)
+
+    def narrow(limit: Distance, stride: Distance) -> tuple[Distance, Scalar]:
         cutoff = start.for_a_pass(limit)
         # The first bin takes all that is nearer, and the last all that is further.
-        bins = jax.lax.div(cutoff.distance(tokens) - limit, stride).clip(0, _BINS - 1)
-        within = jnp.cumsum(_histogram(bins, cutoff.mass(tokens)))
-        total = within[-1] if total is None else total
-        enough = within > top_p * total
+        bins = jax.lax.div(cutoff.distance(flat) - limit, stride).clip(0, _BINS - 1)
+        within = jnp.cumsum(_histogram(bins, cutoff.mass(flat)))
+        whole = within[-1] if total is None else total
+        enough = within > top_p * whole
         if k is not None:
             enough |= jnp.cumsum(_histogram(bins, jnp.ones(bins.shape))) >= k
-        limit += stride * jnp.sum(~enough[:-1])
-    return limit, total
+        return limit + stride * jnp.sum(~enough[:-1]), whole
+
+    limit, totals = jax.lax.scan(narrow, start.limit, _strides(_BINS))
+    return limit, totals[-1]
 
 
 def _histogram(bins: Int[Array, " n"], weights: Float[Array, " n"]) -> Float[Array, " bins"]:
@@ -132,5 +135,5 @@ def _histogram(bins: Int[Array, " n"], weights: Float[Array, " n"]) -> Float[Arr
     return jnp.stack(totals) + weight * (jnp.arange(_BINS) == where)
 
 
-def _strides(parts: int) -> list[int]:
-    return [parts**n for n in reversed(range(math.ceil(math.log(_DISTANCES, parts))))]
+def _strides(parts: int) -> Int[Array, " passes"]:
+    return jnp.array([parts**n for n in range(math.ceil(math.log(_DISTANCES, parts)))][::-1])

@@ -7,6 +7,7 @@ pytest.importorskip("jax_plugins.xla_cuda13", reason="needs the cuda extra")
 import h200
 from h200_sampling import MODES, logit_passes, steps
 
+from dlmjax.sampling.canvas import has_exact_cache
 from dlmjax.workflows.bench.subjects import LLADA_8B
 
 
@@ -18,7 +19,10 @@ def check_memory_and_attention(found):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_eight_gpus_share_nothing_and_stay_within_their_memory(mode):
-    found = steps(*MODES[mode], h200.mesh(8))
+    config, settings = MODES[mode]
+    # With an exact cache a step is one program, whose compile time grows with depth.
+    config = config.replace(depth=3) if has_exact_cache(config) else config
+    found = steps(config, settings, h200.mesh(8))
     check_memory_and_attention(found)
     assert [kernel for work, *_ in found for kernel in work.collectives] == []
 

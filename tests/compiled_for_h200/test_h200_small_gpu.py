@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("jax_plugins.xla_cuda13", reason="needs the cuda extra")
 
 import h200
+import h200_sampling
 import h200_training
 
 from dlmjax.runtime import GPU_MEMORY_FRACTION
@@ -20,3 +21,10 @@ def test_lora_sft_fits_without_running_layers_twice():
     assert work.peak_bytes <= sized_bytes <= memory
     flops = sum(s.calls * k.runs * k.flops for s in work.stages for k in s.kernels)
     assert flops < 2.2 * rows * shape.width * config.token_flops
+
+
+def test_a_sweep_fits_even_with_a_cache():
+    memory = GPU_MEMORY_FRACTION * CARD
+    steps = h200_sampling.steps(LLADA_8B, {"cache": "dual"}, h200.mesh(), memory)
+    for work, rows, sized_bytes in steps:
+        assert work.peak_bytes <= sized_bytes <= memory and rows >= 8
