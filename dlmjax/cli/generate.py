@@ -1,4 +1,4 @@
-"""`dlmjax generate`."""
+"""`dlmjax generate` and `check`."""
 
 import dataclasses
 import json
@@ -6,8 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
+from dlmjax.errors import DlmjaxError
 
 
 @options.sampler_flags("Sampler")
@@ -26,19 +28,36 @@ def generate(
     settings: dict[str, Any],
 ) -> None:
     """Print a model's response to one prompt."""
-    from dlmjax.models.model import Model
-    from dlmjax.sampling import generation, infilling
     from dlmjax.sampling.cells import check_names
-    from dlmjax.sampling.sampler import Sampler
+    from dlmjax.sampling.infilling import has_spans
     from dlmjax.terminal import console, printable
 
-    sampler = Sampler(**settings)
+    sampler = dlmjax.Sampler(**settings)
     check_names(sampler)
-    opened = Model(model, adapter, dtype)
-    if response is not None or infilling.has_spans(prompt):
-        result = infilling.infill(opened, prompt, response, sampler, seed or 0)
+    opened = dlmjax.Model(model, adapter, dtype)
+    if response is not None or has_spans(prompt):
+        result = dlmjax.infill(opened, prompt, response, sampler, seed or 0)
     else:
-        [result] = generation.generate(opened, prompt, sampler, seed or 0)
+        [result] = dlmjax.generate(opened, prompt, sampler, seed or 0)
     if trace:
         result.replay(console)
     print(json.dumps(dataclasses.asdict(result)) if as_json else printable(result.text))
+
+
+def check(
+    rule: Annotated[str, typer.Argument(help="FILE.py:NAME, MODULE:NAME or a built-in rule.")],
+    schedule: Annotated[bool, flag("It is a schedule.", name="--schedule")] = False,
+    vocab_size: Annotated[int, typer.Option(help="Tokens in the vocabulary.", min=8)] = 512,
+) -> None:
+    """Try your own remasking rule or schedule without a model."""
+    from dlmjax.sampling.checking import check_rule
+    from dlmjax.terminal import printable
+
+    try:
+        print(printable(check_rule(rule, vocab_size, "schedule" if schedule else "remasking")))
+    except DlmjaxError as error:
+        try:
+            check_rule(rule, vocab_size, "schedule")
+        except DlmjaxError:
+            raise error from None
+        raise DlmjaxError(f"{rule} is a schedule, not a remasking rule: add --schedule") from None

@@ -7,19 +7,16 @@ import typer
 
 from dlmjax import __version__
 from dlmjax.cli.adapter import adapter_app
-from dlmjax.cli.bench import bench
-from dlmjax.cli.check import check
-from dlmjax.cli.demo import demo
-from dlmjax.cli.generate import generate
+from dlmjax.cli.generate import check, generate
 from dlmjax.cli.interrupts import exit_on_interrupt
 from dlmjax.cli.options import GroupedHelp
 from dlmjax.cli.report import report
 from dlmjax.cli.score import score
 from dlmjax.cli.skew import skew
-from dlmjax.cli.study import study
 from dlmjax.cli.sweep import sweep
 from dlmjax.cli.train import train
 from dlmjax.cli.utility import utility
+from dlmjax.cli.workflows import bench, demo, study
 from dlmjax.errors import DlmjaxError, is_out_of_memory
 
 # Rich's help takes longer to import than all the rest.

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import dlmjax
 from dlmjax.cli.options import flag
 
 # 1 is an error and 2 is bad usage.
@@ -38,13 +39,12 @@ def report(
     With any of the three limits, the exit status is 3 unless every tuned run has a cell within
     all of them; if no run is tuned, every run needs one.
     """
-    from dlmjax.reporting import report as reporting
     from dlmjax.terminal import notice, printable
 
     given = {"max_bias": max_bias, "max_failures": max_failures, "min_accuracy": min_accuracy}
     limits = {name: limit for name, limit in given.items() if limit is not None}
     page = out or (None if as_json else Path("report.html"))
-    made = reporting.report(runs, page, as_published=as_published, **limits)
+    made = dlmjax.report(runs, page, as_published=as_published, **limits)
     if export:
         made.export(export)
     print(json.dumps(made.as_dict(), indent=2) if as_json else printable(str(made)))

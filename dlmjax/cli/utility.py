@@ -1,13 +1,14 @@
 """`dlmjax utility`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+import dlmjax
 from dlmjax.cli import options
+from dlmjax.cli.options import flag
 
-_BOUND = "Likelihood bound"
+_bound = functools.partial(flag, section="Likelihood bound")
 
 
 @options.sampler_flags("Sampler (a comma list makes an axis)")
@@ -16,32 +17,19 @@ def utility(
     model: options.ModelName,
     adapter: options.Adapter = None,
     tasks: Annotated[
-        str, typer.Option(help="Names of lm-evaluation-harness tasks, or their YAML files.")
+        str, flag("Names of lm-evaluation-harness tasks, or their YAML files.")
     ] = "gsm8k,ifeval,mmlu",
     data: Annotated[
-        Path | None,
-        typer.Option(help="A folder with gsm8k, ifeval and mmlu in it.", show_default="the hub"),
+        Path | None, flag("A folder with gsm8k, ifeval and mmlu in it.", "the hub")
     ] = None,
-    limit: Annotated[
-        int | None, typer.Option(help="Questions per task or MMLU subject.", show_default="all")
-    ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(help="A new folder, or a sweep's.", show_default="runs/MODEL-utility"),
-    ] = None,
+    limit: Annotated[int | None, flag("Questions per task or MMLU subject.", "all")] = None,
+    out: Annotated[Path | None, flag("A new folder, or a sweep's.", "runs/MODEL-utility")] = None,
     grid: Annotated[
-        bool, typer.Option("--grid", help="Run the cells of a sweep, not only the paper's one.")
+        bool, flag("Run the cells of a sweep, not only the paper's one.", name="--grid")
     ] = False,
-    samples: Annotated[
-        int, typer.Option(help="The most masks per continuation.", rich_help_panel=_BOUND)
-    ] = 128,
+    samples: Annotated[int, _bound("The most masks per continuation.")] = 128,
     mask_whitespace: Annotated[
-        bool,
-        typer.Option(
-            "--mask-whitespace",
-            help="Also score the white space that ends a context.",
-            rich_help_panel=_BOUND,
-        ),
+        bool, _bound("Also score the white space that ends a context.", name="--mask-whitespace")
     ] = False,
     dtype: options.Dtype = None,
     seed: options.Seed = None,
@@ -55,14 +43,12 @@ def utility(
     import rich
 
     from dlmjax.evaluation.grid import read_axes
-    from dlmjax.evaluation.utility import measuring
     from dlmjax.models import distributed
-    from dlmjax.models.model import Model
 
     axes = read_axes(settings)
     distributed.connect(coordinator, processes, process_id)
-    results = measuring.utility(
-        Model(model, adapter, dtype),
+    results = dlmjax.utility(
+        dlmjax.Model(model, adapter, dtype),
         tasks,
         out=out,
         data=data,
