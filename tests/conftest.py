@@ -127,7 +127,8 @@ def altered_checkpoint(tmp_path_factory):
         folder = tmp_path_factory.mktemp("model") / family
         shutil.copytree(FIXTURES / f"{family}-tiny", folder)
         config = folder / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        without_code = {"auto_map": None} if "model_type" in changes else {}
+        config.write_text(json.dumps(json.loads(config.read_text()) | without_code | changes))
         return folder
 
     return alter

@@ -169,12 +169,15 @@ class Adapter:
         config, refusal = checkpoint.config, f"the adapter {self.name} does not fit {model_name}"
         if self.record and self.record.base_fingerprint != checkpoint.fingerprint:
             raise DlmjaxError(f"{refusal}: it was trained on other weights, {self.record.base}")
-        if self.layout.layer_prefix != config.family.layer_prefix:
+        modules = {name.partition(".lora.")[0].split(".", 2)[2] for name in self.tensors}
+        names, own_names = self.layout.module_names, config.family.module_names
+        same_names = all(names.get(module) == own_names.get(module) for module in modules)
+        if self.layout.layer_prefix != config.family.layer_prefix or not same_names:
             raise DlmjaxError(f"{refusal}: it was made for another family of models")
         shapes = lora_shapes(config, self.rank, PROJECTIONS)
         for name, tensor in self.tensors.items():
             if tensor.shape != shapes.get(name):
-                needed = shapes.get(name, f"only {config.depth} layers")
+                needed = shapes.get(name, f"no such matrix in its {config.depth} layers")
                 raise DlmjaxError(
                     f"{refusal}: {name} has shape {tensor.shape}, and the model implies {needed}"
                 )

@@ -117,9 +117,11 @@ def weight_copy_bytes(config: Config, dtype: np.dtype) -> int:
 
 def forward_bytes(config: Config, dtype: np.dtype, width: int) -> int:
     """An upper estimate for one row of `width` tokens in a forward pass, without its logits."""
-    per_token = (3 * config.mlp_width + 10 * config.width) * working_itemsize(config, dtype)
+    per_token = (3 * config.working_mlp_width + 10 * config.width) * working_itemsize(config, dtype)
     if config.attention == "xla":
         per_token += 3 * config.heads * width * 4
+    elif config.block_length:  # cuDNN takes the mask as a bias
+        per_token += 2 * width * dtype.itemsize
     return width * per_token
 
 

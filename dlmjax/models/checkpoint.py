@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from huggingface_hub import utils as hub_utils
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import atomic_write, cache_folder, read_json, write_json
 from dlmjax.models.config import read_config
-from dlmjax.models.weights import parameter_shapes
+from dlmjax.models.weights import parameter_shapes, stored_tensors
 from dlmjax.terminal import notice
 
 INDEX = "model.safetensors.index.json"
@@ -55,14 +56,19 @@ class Checkpoint:
         return {int(token) for ids in declared if ids is not None for token in np.ravel(ids)}
 
     def read(self, parameter: str) -> np.ndarray:
+        tensors: list[np.ndarray] = []
+        places = self._places[parameter]
         # Opened afresh each time, so that pages already read do not stay mapped.
-        with open_tensors(self._shard_of[parameter]) as shard:
-            return shard.get_tensor(self.config.family.tensor_name(parameter))
+        for path, names in itertools.groupby(places, key=places.__getitem__):
+            with open_tensors(path) as shard:
+                tensors += map(shard.get_tensor, names)
+        is_stacked = "{}" in self.config.family.tensor_name(parameter)
+        return np.stack(tensors) if is_stacked else tensors[0]
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the architecture and every weight, wherever they are and however sharded."""
-        shards = sorted(set(self._shard_of.values()))
+        shards = sorted({path for places in self._places.values() for path in places.values()})
         stamps = [(str(path.resolve()), path.stat()) for path in shards]
         state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stamps]
         note = cache_folder("fingerprints") / xxhash.xxh3_128_hexdigest(repr(state).encode())
@@ -70,18 +76,21 @@ class Checkpoint:
             if sum(stat.st_size for _, stat in stamps) > _SLOW_TO_HASH:
                 notice("Reading the weights once for their fingerprint.")
             digest = xxhash.xxh3_128()
-            for parameter in sorted(self._shard_of):
+            for parameter in sorted(self._places):
                 digest.update(self.read(parameter).view(np.uint8).data)
             weights = digest.hexdigest()
             with contextlib.suppress(DlmjaxError):  # a read-only cache only costs time
                 write_json(note, {"weights": weights, "checksum": _checksum(weights)})
         config = self.config
         maths = f"{config.family_name} {config.heads} {config.norm_eps:g} {config.rope_theta:g}"
+        if config.experts or config.rope_scaling:
+            options = [*(config.experts or ()), *(config.rope_scaling or ()), config.rotary_share]
+            maths += "".join(f" {option:g}" for option in options)
         return xxhash.xxh3_64_hexdigest(f"{weights} {maths} {config.mask_id}".encode())
 
     @functools.cached_property
-    def _shard_of(self) -> dict[str, Path]:
-        """The file that holds each parameter, once all are found and of the right shape."""
+    def _places(self) -> dict[str, dict[str, Path]]:
+        """Each parameter's tensors and their files, once all are found and of the right shape."""
         names = self._shard_names()
         if self.hub_id and not all((self.folder / name).exists() for name in names):
             self._download(names, revision=self.folder.name)
@@ -93,23 +102,27 @@ class Checkpoint:
                     header = shard.get_slice(name)
                     found[name] = (path, tuple(header.get_shape()), header.get_dtype())
 
-        shard_of = {}
-        for parameter, expected in parameter_shapes(self.config).items():
-            name = self.config.family.tensor_name(parameter)
+        def place(name: str, expected: tuple[int, ...]) -> Path:
             if name not in found:
                 raise DlmjaxError(f"missing tensor {name} in {self.folder}")
-            shard_of[parameter], shape, dtype = found.pop(name)
+            path, shape, dtype = found.pop(name)
             if shape != expected:
                 raise DlmjaxError(
                     f"tensor {name} has shape {shape}; config.json implies {expected}"
                 )
             if dtype not in _FLOAT_TYPES:
                 raise DlmjaxError(f"tensor {name} is {dtype}: quantised weights are not supported")
+            return path
+
+        places = {}
+        for parameter, whole in parameter_shapes(self.config).items():
+            tensors = stored_tensors(self.config, parameter, whole)
+            places[parameter] = {name: place(name, shape) for name, shape in tensors.items()}
         tied_head = self.config.family.tensor_name("head.weight")
         for name in found:
             if name != tied_head and not name.endswith("rotary_emb.inv_freq"):
                 raise DlmjaxError(f"unexpected tensor {name}: this layout is not supported")
-        return shard_of
+        return places
 
     def _shard_names(self) -> list[str]:
         """As in transformers, a single file wins over an index left by an earlier save."""

@@ -24,31 +24,55 @@ from dlmjax.models.weights import Shape, parameter_shapes
 Tensors = Mapping[str, Any]
 """Arrays by parameter name, such as `layers.3.gate.lora.a`."""
 
+_FUSED, _QKV = "query_key_value", {"query", "key", "value"}
 # Beside narrow matrices an adapter costs a tenth of the time, and a copy of them at most 1 GiB.
 _MOST_WEIGHTS_MERGED = 2**28
 
 
-def projection_names(family: Family) -> dict[str, str]:
-    """A checkpoint's name for each projection, such as `q_proj` → ours."""
-    return {family.module_names[name].rpartition(".")[2]: name for name in PROJECTIONS}
+def adaptable_modules(family: Family) -> dict[str, str]:
+    """A checkpoint's name for each projection in a layer, such as `self_attn.q_proj` → ours."""
+    kinds = (*PROJECTIONS, _FUSED)
+    return {theirs: ours for ours, theirs in family.module_names.items() if _last(ours) in kinds}
 
 
 def lora_shapes(config: Config, rank: int, projections: Iterable[str]) -> dict[str, Shape]:
-    """A projection goes by our name for it or by the checkpoint's, such as `q_proj`."""
-    ours = projection_names(config.family) | {name: name for name in PROJECTIONS}
-    for name in set(projections) - set(ours):
-        elsewhere = (projection_names(family).get(name) for family in FAMILIES.values())
-        if meant := next(filter(None, elsewhere), None):
-            own = config.family.module_names[meant].rpartition(".")[2]
-            raise DlmjaxError(f"{config.family_name} has no {name!r}: did you mean {own!r}?")
-        raise unknown(f"{config.family_name} projection", name, ours)
-    wanted = {ours[name] for name in projections}
+    """A projection goes by our name for it or by the checkpoint's, such as `q_proj`.
+
+    `gate`, `up` and `down` are those of dense layers and shared experts, never of routed experts.
+    """
+    wanted = {_our_name(name, config.family) for name in projections}
+    if config.family.fuses_qkv and wanted & _QKV:
+        if not wanted >= _QKV:
+            raise DlmjaxError(
+                f"{config.family_name} has one matrix for query, key and value: name all three"
+            )
+        wanted.add(_FUSED)
     shapes: dict[str, Shape] = {}
     for parameter, shape in parameter_shapes(config).items():
         module, _, kind = parameter.rpartition(".")
-        if kind == "weight" and module.rpartition(".")[2] in wanted:
+        if kind == "weight" and _last(module) in wanted:
             shapes |= {f"{module}.lora.a": (rank, shape[1]), f"{module}.lora.b": (shape[0], rank)}
+    if not shapes:
+        raise DlmjaxError("this model's MLPs are all routed experts, which take no adapter")
     return shapes
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _our_name(name: str, family: Family) -> str:
+    def short_names(family: Family) -> dict[str, str]:
+        return {_last(theirs): _last(ours) for theirs, ours in adaptable_modules(family).items()}
+
+    known = short_names(family) | {each: each for each in PROJECTIONS}
+    if name in known:
+        return known[name]
+    elsewhere = {short_names(other).get(name) for other in FAMILIES.values()}
+    for own, ours in known.items():
+        if ours in elsewhere:
+            raise DlmjaxError(f"{family.name} has no {name!r}: did you mean {own!r}?")
+    raise unknown(f"{family.name} projection", name, known)
 
 
 def initial_lora(shapes: Mapping[str, Shape], seed: int) -> dict[str, np.ndarray]:

@@ -19,6 +19,9 @@ _MESH_AXES = {
     "mlp": "tensor",
     # Weights that are split over `fsdp` are gathered a layer at a time.
     "width": "fsdp",
+    # Experts stay where they are, and see the rows of all devices that share a copy of them.
+    "experts": "fsdp",
+    "expert_rows": "data",
     "vocab": "fsdp",
     "vocab_width": "tensor",
     # With `fsdp` first, each device's tokens are among those of the head that it already holds.
@@ -26,12 +29,14 @@ _MESH_AXES = {
 }
 """Logical axis → the axes of the mesh over which it is split."""
 
-_WEIGHT_AXES = {
-    **dict.fromkeys(["query", "key", "value"], ("heads", "width")),
+_WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(["query", "key", "value", "query_key_value"], ("heads", "width")),
     **dict.fromkeys(["gate", "up"], ("mlp", "width")),
     **dict.fromkeys(["embedding", "head"], ("vocab", "vocab_width")),
     "output": ("width", "heads"),
     "down": ("width", "mlp"),
+    **dict.fromkeys(["expert_gate", "expert_up"], ("experts", "mlp", None)),
+    "expert_down": ("experts", None, "mlp"),
 }
 
 
@@ -56,14 +61,17 @@ def row_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, spec("rows"))
 
 
-def weight_sharding(mesh: Mesh, parameter: str, shape: tuple[int, ...]) -> NamedSharding:
+def weight_spec(mesh: Mesh | AbstractMesh, parameter: str, shape: tuple[int, ...]) -> PartitionSpec:
     """Matrices are split along each axis that the mesh divides; the rest is replicated."""
-    module = re.search(r"(\w+)\.weight\b", parameter)
-    axes = spec(*_WEIGHT_AXES.get(module[1], ())) if module else ()
-    sized = zip(axes, shape, strict=False)
-    return NamedSharding(
-        mesh, PartitionSpec(*(None if size % mesh.shape[axis] else axis for axis, size in sized))
+    module = re.search(r"(\w+)(\.weight\b|$)", parameter)
+    sized = zip(spec(*_WEIGHT_AXES.get(module[1], ())) if module else (), shape, strict=False)
+    return PartitionSpec(
+        *(axis if axis and n % mesh.shape[axis] == 0 else None for axis, n in sized)
     )
+
+
+def weight_sharding(mesh: Mesh, parameter: str, shape: tuple[int, ...]) -> NamedSharding:
+    return NamedSharding(mesh, weight_spec(mesh, parameter, shape))
 
 
 def current_mesh() -> AbstractMesh | None:
@@ -84,10 +92,10 @@ def split_by_row(arrays: Any) -> Any:
 
 def split_as_weights(tree: Any) -> Any:
     """Inside `jit`, split each array as the weight that its path names, and replicate the rest."""
-    mesh: Any = jax.sharding.get_abstract_mesh()
+    mesh = jax.sharding.get_abstract_mesh()
 
     def split(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        return jax.lax.with_sharding_constraint(x, weight_sharding(mesh, name, x.shape).spec)
+        return jax.lax.with_sharding_constraint(x, weight_spec(mesh, name, x.shape))
 
     return jax.tree.map_with_path(split, tree)

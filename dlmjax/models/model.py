@@ -18,6 +18,7 @@ from dlmjax.models import devices
 from dlmjax.models.adapter import Adapter
 from dlmjax.models.adapter_folder import AdapterSource, load_adapter
 from dlmjax.models.checkpoint import Checkpoint
+from dlmjax.models.config import NO_MASK_ID
 from dlmjax.models.families import LLADA
 from dlmjax.models.lora import with_lora
 from dlmjax.models.predict import Ids, predict
@@ -29,7 +30,9 @@ from dlmjax.settings import table
 from dlmjax.terminal import notice
 
 _SAMPLER = {name: type(default) for name, default in LLADA.sampler.items()}
-_PRESET = table(hub_id=str, revision=str, folder=str, toy=bool, grid=dict, sampler=_SAMPLER)
+_PRESET = table(
+    hub_id=str, revision=str, folder=str, toy=bool, grid=dict, sampler=_SAMPLER, makers_setting=dict
+)
 # Padded, they stay within the 32-bit indices of a GPU's kernels.
 _MOST_LOGITS = 2**30
 
@@ -66,7 +69,7 @@ class Model:
         if not for_planning:
             devices.refuse_two_cudnns()
             devices.refuse_idle_gpu(config)
-        self.tokenizer = Tokenizer(self.checkpoint.folder, config.family.adds_start)
+        self.tokenizer = Tokenizer(self.checkpoint.folder, config.family)
         self.dtype = devices.choose_dtype(config, dtype)
         self.dtype_was_given = dtype is not None
         self.mesh = mesh or devices.choose_mesh(config, self.dtype, must_fit=not for_planning)
@@ -75,11 +78,15 @@ class Model:
             id_ for id_ in named_ends if id_ is not None
         }
         capability = devices.compute_capability(jax.local_devices()[0])
+        block = {"block_length": config.block_length} if config.block_length else {}
+        self.sampler_defaults = {**config.family.sampler, **block, **self.preset.get("sampler", {})}
+        self.makers_setting = self.preset.get("makers_setting", config.family.makers_setting)
         self.config = config.replace(
+            mask_id=self._mask_id(),
             end_ids=tuple(sorted(end_ids)),
+            block_length=config.block_length and self.sampler_defaults["block_length"],
             attention=devices.choose_attention(config, self.dtype, capability),
         )
-        self.sampler_defaults = {**config.family.sampler, **self.preset.get("sampler", {})}
         self.adapter = self._checked(adapter)
         # A list, so that the copies that `with_adapter` makes share it.
         self._loaded_base: list[Transformer] = []
@@ -167,6 +174,16 @@ class Model:
             )
         return tokens.astype(np.int32)
 
+    def _mask_id(self) -> int:
+        config, own = self.checkpoint.config, self.tokenizer.mask_id
+        if config.mask_id != NO_MASK_ID or not config.family.is_diffusion:
+            return config.mask_id
+        if own is None or own >= config.vocab_size:
+            raise DlmjaxError(
+                "config.json has no mask_token_id, and the tokenizer has no usable mask_token"
+            )
+        return own
+
     def _checked(self, source: AdapterSource | None) -> Adapter | None:
         if source is None:
             return None
@@ -227,4 +244,7 @@ def _find(source: str | os.PathLike[str]) -> tuple[Checkpoint, dict[str, Any]]:
         raise unknown("model", name, [*presets, "a folder", "a hub id"])
     if isinstance(source, Path) or name.count("/") > 1 or name[0] in "./~" or path.exists():
         raise DlmjaxError(f"{name} is not a model folder")
-    return Checkpoint(name), {}
+    # A preset knows what the checkpoint's files do not, such as its makers' setting.
+    known = (read_recipe("models", each, _PRESET) for each in presets.values())
+    same = (preset for preset in known if preset.get("hub_id", "").lower() == name.lower())
+    return Checkpoint(name), next(same, {})

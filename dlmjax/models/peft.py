@@ -13,7 +13,7 @@ from dlmjax.files import read_json, write_json
 from dlmjax.models.adapter import Adapter, Record
 from dlmjax.models.checkpoint import open_tensors, write_tensors
 from dlmjax.models.families import FAMILIES, Family
-from dlmjax.models.transformer import PROJECTIONS
+from dlmjax.models.lora import adaptable_modules
 from dlmjax.terminal import notice
 
 CONFIG_FILE = "adapter_config.json"
@@ -108,15 +108,21 @@ def _read_tensors(path: Path) -> tuple[Family, dict[str, np.ndarray]]:
         stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
     if not stored:
         raise DlmjaxError(f"{path} holds no tensors")
-    layout = max(FAMILIES.values(), key=lambda f: sum(f.layer_prefix in name for name in stored))
-    ours = {layout.module_names[name]: name for name in PROJECTIONS}
+    modules = [found.group(1, 3) for found in map(_TENSOR_NAME.fullmatch, stored) if found]
+
+    def known_modules(family: Family) -> int:
+        own = adaptable_modules(family)
+        return sum(prefix == family.layer_prefix and module in own for prefix, module in modules)
+
+    layout = max(FAMILIES.values(), key=known_modules)
+    ours = adaptable_modules(layout)
     tensors = {}
     for name, tensor in stored.items():
         found = _TENSOR_NAME.fullmatch(name)
         if not found or found[1] != layout.layer_prefix or found[3] not in ours:
             raise DlmjaxError(
                 f"unsupported tensor {name} in {path}: only LoRA on a layer's projections is"
-                " implemented"
+                " implemented, and not on routers or routed experts"
             )
         partner = f"{name[: found.start(4)]}{'B' if found[4] == 'A' else 'A'}.weight"
         if partner not in stored:

@@ -10,6 +10,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 
 from dlmjax.files import atomic_write, write_json
 from dlmjax.models.checkpoint import INDEX, SMALL_FILES, Checkpoint, write_tensors
+from dlmjax.models.weights import stored_tensors
 
 _SHARD_BYTES = 2**31
 
@@ -18,7 +19,10 @@ def write_model(
     folder: Path, like: Checkpoint, weights: Mapping[str, Any], dtype: np.dtype
 ) -> None:
     """`weights` go by our names. The config and the tokenizer are those of `like`."""
-    stored = {like.config.family.tensor_name(name): each for name, each in weights.items()}
+    stored: dict[str, Any] = {}
+    for name, weight in weights.items():
+        names = stored_tensors(like.config, name, weight.shape)
+        stored |= zip(names, weight if weight.ndim == 3 else [weight], strict=True)
     shards = split_state_dict_into_shards_factory(
         stored,
         get_storage_size=lambda weight: weight.size * dtype.itemsize,

@@ -13,6 +13,7 @@ import tokenizers
 import xxhash
 
 from dlmjax.errors import DlmjaxError
+from dlmjax.models.families import Family
 
 # A Unicode noncharacter, put inside special-token text to carry it through the template unmatched.
 _BREAK = "\ufdd0"
@@ -31,10 +32,16 @@ _PROBE = "Who  isn't 25? (0) The Café's owner, \"Ann\".\n\nAnswer: \\boxed{1} "
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, adds_start: bool = False) -> None:
-        """With `adds_start`, a prompt begins with the start token if there is no chat template."""
+    def __init__(self, folder: Path, family: Family | None = None) -> None:
         self._folder, self._backend = folder, _read_tokenizer(folder)
+        self._template_options = family.template_options if family else {}
+        adds_start = family is not None and family.adds_start
+        self.mask_id: int | None = self._backend.mask_token_id
         added = self._backend.added_tokens_decoder
+        if self.mask_id in added and not added[self.mask_id].special:
+            # SDAR's is not marked as special, so its text in a prompt would become a mask.
+            self._backend.backend_tokenizer.add_special_tokens([added[self.mask_id].content])
+            added = self._backend.added_tokens_decoder
         self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
         longest_first = sorted(self.special_ids, key=len, reverse=True)
         self._special_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -84,6 +91,7 @@ class Tokenizer:
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
+                **self._template_options,
             )
         except jinja2.TemplateError as error:
             raise DlmjaxError(f"the model's chat template failed: {error}") from error

@@ -7,114 +7,21 @@ code is simply unrolled.
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from dlmjax.models.attention import Heads, Rotary, attend
+from dlmjax.errors import DlmjaxError
+from dlmjax.models.attention import Rotary
 from dlmjax.models.config import Config
 from dlmjax.models.flat import Flat
-from dlmjax.models.linear import Linear, project_each, wide_project
+from dlmjax.models.layers import Hidden, Indices, KeyValues, Layer, Placement, RMSNorm, take
+from dlmjax.models.linear import Linear, wide_project
 from dlmjax.models.mesh import constrain, split_by_row
 
-Hidden = Float[Array, "rows tokens width"]
-Indices = Int[Array, "rows tokens"]
 PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")
-
-
-class KeyValues(NamedTuple):
-    key: Heads
-    value: Heads
-
-
-class Placement(NamedTuple):
-    """Where the tokens being run sit in their rows."""
-
-    positions: Indices
-    lengths: Int[Array, " rows"]
-    rotary: Rotary
-
-
-def take(x: Array, indices: Indices) -> Array:
-    """The given tokens of each row."""
-    return jax.vmap(lambda row, wanted: row.at[wanted].get(mode="clip"))(x, indices)
-
-
-def _put(x: Array, indices: Indices, values: Array) -> Array:
-    return jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(x, indices, values)
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, config: Config) -> None:
-        self.eps = config.norm_eps
-        self.weight = nnx.Param(jnp.ones(config.width))
-
-    def __call__(self, x: Hidden) -> Hidden:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * self.weight[...]).astype(x.dtype)
-
-
-class Attention(nnx.Module):
-    def __init__(self, config: Config) -> None:
-        width, bias = config.width, config.family.qkv_bias
-        self.config = config
-        self.query = Linear(width, config.heads * config.head_size, bias)
-        self.key = Linear(width, config.kv_heads * config.head_size, bias)
-        self.value = Linear(width, config.kv_heads * config.head_size, bias)
-        self.output = Linear(config.heads * config.head_size, width)
-
-    def __call__(
-        self, x: Hidden, skip: Hidden, at: Placement, keep: Indices | None, cache: KeyValues | None
-    ) -> tuple[Hidden, KeyValues]:
-        config, rotary = self.config, at.rotary
-
-        def heads(projected: Hidden) -> Heads:
-            return projected.reshape(*projected.shape[:2], -1, config.head_size)
-
-        if keep is None:
-            query, key, value = project_each(x, self.query, self.key, self.value)
-        else:
-            key, value = project_each(x, self.key, self.value)
-            x, skip, rotary = jax.tree.map(lambda y: take(y, keep), (x, skip, rotary))
-            query = self.query(x)
-        seen = KeyValues(at.rotary(heads(key)), heads(value))
-        if cache is not None:
-            seen = jax.tree.map(lambda old, new: _put(old, at.positions, new), cache, seen)
-        # A cached causal pass is one token, and its length already hides what follows.
-        causal = config.family.attention_pattern == "causal" and cache is None
-        mixed = attend(rotary(heads(query)), *seen, at.lengths, config, causal)
-        return self.output(mixed.reshape(*x.shape[:2], -1), residual=skip), seen
-
-
-class Mlp(nnx.Module):
-    def __init__(self, width: int, mlp_width: int) -> None:
-        self.gate, self.up = Linear(width, mlp_width), Linear(width, mlp_width)
-        self.down = Linear(mlp_width, width)
-
-    def __call__(self, x: Hidden, skip: Hidden) -> Hidden:
-        gate, up = project_each(x, self.gate, self.up)
-        return self.down(jax.nn.silu(gate) * up, residual=skip)
-
-
-class Layer(nnx.Module):
-    """Each half adds the skip connection itself, inside its last matrix product."""
-
-    def __init__(self, config: Config) -> None:
-        self.attention_norm, self.attention = RMSNorm(config), Attention(config)
-        self.mlp_norm, self.mlp = RMSNorm(config), Mlp(config.width, config.mlp_width)
-
-    def __call__(
-        self, x: Hidden, at: Placement, keep: Indices | None = None, cache: KeyValues | None = None
-    ) -> tuple[Hidden, KeyValues]:
-        """Every token gives keys and values, but only those in `keep` are carried further."""
-        with jax.named_scope("attention"):
-            x, seen = self.attention(self.attention_norm(x), x, at, keep, cache)
-        with jax.named_scope("mlp"):
-            return self.mlp(self.mlp_norm(x), x), seen
 
 
 class Vocabulary(nnx.Module):
@@ -139,17 +46,24 @@ class Transformer(nnx.Module):
     def __init__(self, config: Config) -> None:
         self.config = config
         self.embedding = Vocabulary(config)
-        self.layers = nnx.List(Layer(config) for _ in range(config.depth))
-        self.final_norm = RMSNorm(config)
+        dense = config.depth - config.expert_layers
+        self.layers = nnx.List(Layer(config, number >= dense) for number in range(config.depth))
+        self.final_norm = RMSNorm(config.width, config.norm_eps)
         self.head = None if config.tied else Vocabulary(config)
 
     @property
     def unembedding(self) -> Vocabulary:
         return self.embedding if self.head is None else self.head
 
-    def __call__(self, tokens: Indices, lengths: Int[Array, " rows"], targets: Indices) -> Hidden:
-        """The states that predict the positions in `targets`; `unembedding` makes them logits."""
-        return self.run(tokens, lengths, self.predictors(targets))[0]
+    def __call__(
+        self,
+        tokens: Indices,
+        lengths: Int[Array, " rows"],
+        targets: Indices,
+        positions: Indices | None = None,
+    ) -> Hidden:
+        """The states that predict the tokens at `targets`; `unembedding` makes them logits."""
+        return self.run(tokens, lengths, self.predictors(targets), positions=positions)[0]
 
     def logits(
         self, ids: Int[ArrayLike, "*rows tokens"], lengths: Int[ArrayLike, "*rows"] | None = None
@@ -167,10 +81,16 @@ class Transformer(nnx.Module):
         return jnp.maximum(targets - self.config.family.shift, 0)
 
     def embed(
-        self, tokens: Indices, lengths: Int[Array, " rows"], positions: Indices | None = None
+        self,
+        tokens: Indices,
+        lengths: Int[Array, " rows"],
+        positions: Indices | None = None,
+        block_length: int | None = None,
     ) -> tuple[Hidden, Placement]:
-        """The first layer's input."""
-        return _embed(self.embedding, tokens, lengths, positions, self.config)
+        """The first layer's input. A `block_length` of 0 turns the block-causal mask off."""
+        if block_length is None or not self.config.block_length:
+            block_length = self.config.block_length
+        return _embed(self.embedding, tokens, lengths, positions, self.config, block_length)
 
     def finish(self, x: Hidden, keep: Indices | None) -> Hidden:
         """The final states, from the last layer's output."""
@@ -185,12 +105,15 @@ class Transformer(nnx.Module):
         positions: Indices | None = None,
         cache: list[KeyValues] | None = None,
         store: bool = False,
+        block_length: int | None = None,
     ) -> tuple[Hidden, list[KeyValues]]:
         """The final states of the tokens in `keep` and, with `store`, each layer's keys and values.
 
-        Given such a `cache`, whose buffers are donated, `tokens` are only those at `positions`.
+        Given such a `cache`, whose buffers are donated, `tokens` are only those at `positions`, and
+        they attend to the first `lengths` keys. Without one, a block-causal model masks by blocks
+        of `block_length`, and `positions` are those that `with_clean_blocks` gives.
         """
-        x, placement = self.embed(tokens, lengths, positions)
+        x, placement = self.embed(tokens, lengths, positions, 0 if cache else block_length)
         *in_layers, at_end = narrowing(self.config, keep)
         stored = []
         for index, (layer, narrow) in enumerate(zip(self.layers, in_layers, strict=True)):
@@ -209,6 +132,8 @@ class Transformer(nnx.Module):
 
     def with_fp8(self) -> "Transformer":
         """A copy whose layers multiply in FP8. Everything else is shared."""
+        if self.config.experts:
+            raise DlmjaxError("fp8 is not implemented for models with experts")
         quantized = nnx.clone(self)
         for linear in linears(quantized).values():
             linear.to_fp8()
@@ -232,18 +157,23 @@ def narrowing(config: Config, keep: Indices) -> list[Indices | None]:
     return [None] * (config.depth - 1) + last_two
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def _embed(
     embedding: Vocabulary,
     tokens: Indices,
     lengths: Int[Array, " rows"],
     positions: Indices | None,
     config: Config,
+    block_length: int,
 ) -> tuple[Hidden, Placement]:
-    if positions is None:
-        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    indices = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    positions, blocks = indices if positions is None else positions, None
+    if block_length:
+        # Padding then sees the first block. A query that sees no key would give NaN in cuDNN.
+        positions = jnp.where(indices < lengths[:, None], positions, indices)
+        blocks = 2 * (positions // block_length) + (positions != indices)
     x = jnp.take(embedding.weight[...], tokens, axis=0, mode="clip")
-    return split_by_row((x, Placement(positions, lengths, Rotary.at(positions, config))))
+    return split_by_row((x, Placement(positions, lengths, Rotary.at(positions, config), blocks)))
 
 
 @functools.partial(jax.jit, static_argnums=5, donate_argnums=4)

@@ -32,6 +32,12 @@ def parameter_shapes(config: Config) -> dict[str, Shape]:
     return {name: parameter.shape for name, parameter in parameters.items()}
 
 
+def stored_tensors(config: Config, parameter: str, shape: Shape) -> dict[str, Shape]:
+    """A checkpoint's tensors for one parameter: several, for the experts that we stack."""
+    name = config.family.tensor_name(parameter)
+    return {name.format(n): shape[1:] for n in range(shape[0])} if "{}" in name else {name: shape}
+
+
 def build_transformer(
     config: Config, dtype: np.dtype, mesh: Mesh, tensor: Callable[[str, Shape], Any]
 ) -> Transformer:
@@ -42,7 +48,9 @@ def build_transformer(
     for name, parameter in by_size:
         sharding = weight_sharding(mesh, name, parameter.shape)
         try:
-            value = tensor(name, parameter.shape).astype(dtype, copy=False)
+            # Rounding a router's bias would change which experts it chooses.
+            kind = np.float32 if name.endswith("router_bias") else dtype
+            value = tensor(name, parameter.shape).astype(kind, copy=False)
             parameter.set_value(jax.device_put(value, sharding).block_until_ready())
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
             if not (isinstance(error, MemoryError) or is_out_of_memory(error)):
@@ -60,6 +68,6 @@ def random_transformer(config: Config, dtype: np.dtype, mesh: Mesh, seed: int = 
         if len(shape) == 1:
             return jnp.full(shape, name.endswith("norm.weight"), dtype)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        return jax.random.normal(key, shape) * shape[1] ** -0.5
+        return jax.random.normal(key, shape) * shape[-1] ** -0.5
 
     return build_transformer(config, dtype, mesh, tensor)

@@ -1,0 +1,183 @@
+"""Running each token through its chosen experts, at the cost of those experts alone.
+
+`jax.lax.ragged_dot` would multiply every token by every expert on a GPU. Here the choices are
+sorted by expert and cut into tiles of one expert each. Every expert's first tile runs in one
+batched product, on the weights where they lie. A loop runs as many further tiles as the routing
+needs, on copies of their experts' weights. So there is no capacity, and no token is dropped.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from dlmjax.models.mesh import current_mesh, spec, weight_spec
+
+Tokens = Float[Array, "tokens width"]
+Chosen = Int[Array, "tokens chosen"]
+Shares = Float[Array, "tokens chosen"]
+
+
+class ExpertWeights(NamedTuple):
+    gate: Float[Array, "experts hidden width"]
+    up: Float[Array, "experts hidden width"]
+    down: Float[Array, "experts width hidden"]
+
+
+class Tiling(NamedTuple):
+    first: int
+    """Rows in each expert's first tile. With 0, the loop runs every tile."""
+    rows: int
+    """Rows in each further tile."""
+    per_trip: int
+    """Tiles in one trip of the loop."""
+
+
+def gpu_tiling(load: float) -> Tiling:
+    """`load` is the mean number of tokens that choose an expert."""
+    return Tiling(_multiple(load, 8), _multiple(load / 2, 8), 32)
+
+
+def cpu_tiling(load: float) -> Tiling:
+    return Tiling(0, min(_multiple(load, 8), 64), 1)
+
+
+def _multiple(size: float, of: int) -> int:
+    return max(round(size / of), 1) * of
+
+
+def run_experts(x: Tokens, chosen: Chosen, shares: Shares, weights: ExpertWeights) -> Tokens:
+    """The sum of the chosen experts' outputs times their `shares`, in float32. −1 chooses none.
+
+    Where the experts are split over devices, the tokens go to them: those are far smaller.
+    """
+    total = len(weights.gate)
+
+    def on_device(x: Tokens, chosen: Chosen, shares: Shares, weights: Any, own: Array) -> Array:
+        load = chosen.size / total
+        return _mixture(x, shares, weights, chosen - own[0], load)[None]
+
+    arguments = x, chosen, shares, weights, jnp.arange(total)
+    if (mesh := current_mesh()) is None:
+        return on_device(*arguments)[0]
+    by_expert, by_hidden, _ = wide = weight_spec(mesh, "expert_gate", weights.gate.shape)
+    rows = spec("expert_rows" if by_expert else "rows")
+    down = PartitionSpec(by_expert, None, by_hidden)
+    in_specs = rows, rows, rows, ExpertWeights(wide, wide, down), PartitionSpec(by_expert)
+    partial_sums = PartitionSpec(tuple(filter(None, (by_expert, by_hidden))), *rows)
+    split = jax.shard_map(on_device, in_specs=in_specs, out_specs=partial_sums, check_vma=False)
+    return split(*arguments).sum(axis=0)
+
+
+def _tile_outputs(
+    x: Float[Array, "tiles rows width"], shares: Float[Array, "tiles rows"], weights: ExpertWeights
+) -> Float[Array, "tiles rows width"]:
+    precision = "highest" if x.dtype == jnp.float32 else None
+    product = functools.partial(jnp.einsum, "tri,toi->tro", precision=precision)
+    hidden = jax.nn.silu(product(x, weights.gate)) * product(x, weights.up)
+    return product((hidden * shares[..., None]).astype(x.dtype), weights.down)
+
+
+def _over_tiles(
+    step: Callable[..., Any], carry: Any, chosen: Chosen, total: int, load: float
+) -> Any:
+    """Fold `step(carry, choices, experts)` over batches of tiles.
+
+    `choices` is `[tiles, rows]`: indices into the flattened `chosen`, out of range for padding.
+    `experts` has each tile's expert, or is None for one tile of every expert in order.
+    """
+    flat = jnp.where((chosen >= 0) & (chosen < total), chosen, total).ravel()
+    order = jnp.argsort(flat)
+    counts = jnp.bincount(flat, length=total + 1)[:total]
+    ends = jnp.cumsum(counts)
+    starts = ends - counts
+
+    def choices_at(first: Array, end: Array, rows: int) -> Array:
+        places = first[:, None] + jnp.arange(rows)
+        return jnp.where(places < end[:, None], order.at[places].get(mode="clip"), flat.size)
+
+    def run(tiling: Tiling, carry: Any) -> Any:
+        if tiling.first:
+            carry = step(carry, choices_at(starts, ends, tiling.first), None)
+        tiles = -(-jnp.maximum(counts - tiling.first, 0) // tiling.rows)
+        last = jnp.cumsum(tiles)
+        most_trips = -(-(flat.size // tiling.rows + total) // tiling.per_trip)
+        numbers = jnp.arange(most_trips * tiling.per_trip)
+        experts = jnp.minimum(jnp.sum(last <= numbers[:, None], axis=1), total - 1)
+        first = starts[experts] + tiling.first + (numbers - (last - tiles)[experts]) * tiling.rows
+        choices = choices_at(first, ends[experts], tiling.rows)
+        plan = [each.reshape(most_trips, -1, *each.shape[1:]) for each in (choices, experts)]
+
+        def trip(number: Array, carry: Any) -> Any:
+            return step(carry, *(each[number] for each in plan))
+
+        return jax.lax.fori_loop(0, -(-last[-1] // tiling.per_trip), trip, carry)
+
+    on_cpu, on_gpu = (functools.partial(run, each(load)) for each in (cpu_tiling, gpu_tiling))
+    return jax.lax.platform_dependent(carry, cpu=on_cpu, default=on_gpu)
+
+
+def _tile_inputs(
+    x: Tokens, shares: Shares, weights: ExpertWeights, choices: Array, experts: Array | None
+) -> tuple[Array, Array, ExpertWeights]:
+    def rows(array: Array, indices: Array) -> Array:
+        return array.at[indices].get(mode="clip")
+
+    if experts is not None:
+        weights = ExpertWeights(*(rows(each, experts) for each in weights))
+    padded_shares = shares.ravel().at[choices].get(mode="fill", fill_value=0)
+    return rows(x, choices // shares.shape[1]), padded_shares, weights
+
+
+def _sum_by_token(by_choice: Float[Array, "choices width"], tokens: int) -> Tokens:
+    """In each token's own order of choices, so that its batch cannot change the rounding."""
+    return by_choice.reshape(tokens, -1, by_choice.shape[-1]).sum(axis=1, dtype=jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _mixture(
+    x: Tokens, shares: Shares, weights: ExpertWeights, chosen: Chosen, load: float
+) -> Tokens:
+    def step(outputs: Array, choices: Array, experts: Array | None) -> Array:
+        y = _tile_outputs(*_tile_inputs(x, shares, weights, choices, experts))
+        return outputs.at[choices].set(y, mode="drop")
+
+    outputs = jnp.zeros((chosen.size, x.shape[1]), x.dtype)
+    return _sum_by_token(_over_tiles(step, outputs, chosen, len(weights.gate), load), len(x))
+
+
+def _forward(*arguments: Any) -> tuple[Tokens, Any]:
+    """JAX cannot differentiate a loop of unknown length, so `_backward` runs the tiles again."""
+    *inputs, load = (
+        jax.custom_derivatives.custom_vjp_primal_tree_values(arguments[:4]) + arguments[4:]
+    )
+    wants_weights = () if any(each.perturbed for each in arguments[2]) else None
+    return _mixture(*inputs, load), (*inputs, wants_weights)
+
+
+def _backward(load: float, kept: Any, dy: Tokens) -> tuple[Any, ...]:
+    x, shares, weights, chosen, wants_weights = kept
+
+    def step(sums: Any, choices: Array, experts: Array | None) -> Any:
+        _, pullback = jax.vjp(_tile_outputs, *_tile_inputs(x, shares, weights, choices, experts))
+        dy_tile = dy.astype(x.dtype).at[choices // chosen.shape[1]].get(mode="clip")
+        *by_choice, by_tile = pullback(dy_tile)
+        pairs = zip(sums[:2], by_choice, strict=True)
+        dx, dshares = (total.at[choices].set(new, mode="drop") for total, new in pairs)
+        at = slice(None) if experts is None else experts
+        return dx, dshares, sums[2] and jax.tree.map(lambda a, b: a.at[at].add(b), sums[2], by_tile)
+
+    zeros = (
+        jnp.zeros((chosen.size, x.shape[1]), x.dtype),
+        jnp.zeros(chosen.size, shares.dtype),
+        None if wants_weights is None else jax.tree.map(jnp.zeros_like, weights),
+    )
+    dx, dshares, dweights = _over_tiles(step, zeros, chosen, len(weights.gate), load)
+    return _sum_by_token(dx, len(x)).astype(x.dtype), dshares.reshape(shares.shape), dweights, None
+
+
+_mixture.defvjp(_forward, _backward, symbolic_zeros=True)
