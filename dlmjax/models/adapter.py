@@ -177,7 +177,7 @@ class Adapter:
         shapes = lora_shapes(config, self.rank, PROJECTIONS)
         for name, tensor in self.tensors.items():
             if tensor.shape != shapes.get(name):
-                needed = shapes.get(name, f"no such matrix in its {config.depth} layers")
+                needed = shapes.get(name, f"only {config.depth} layers, none with it")
                 raise DlmjaxError(
                     f"{refusal}: {name} has shape {tensor.shape}, and the model implies {needed}"
                 )

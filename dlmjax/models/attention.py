@@ -32,10 +32,11 @@ class Rotary(NamedTuple):
         return cls(jnp.cos(angles), jnp.sin(angles))
 
     def __call__(self, x: Heads) -> Heads:
-        half = self.cos.shape[-1]
-        first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+        if (size := 2 * self.cos.shape[-1]) < x.shape[-1]:
+            return jnp.concatenate([self(x[..., :size]), x[..., size:]], axis=-1)
+        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         halves = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate([*halves, rest], axis=-1).astype(x.dtype)
+        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
 
 
 def block_causal_mask(queries: Int[Array, "rows queries"], keys: Int[Array, "rows keys"]) -> Mask:

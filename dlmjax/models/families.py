@@ -61,10 +61,6 @@ class Family:
         return self.attention_pattern != "causal"
 
     @property
-    def causal(self) -> bool:
-        return not self.is_diffusion
-
-    @property
     def fuses_qkv(self) -> bool:
         return "query_key_value" in self.module_names
 

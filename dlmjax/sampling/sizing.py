@@ -68,7 +68,7 @@ def batch_rows(
     useful = coarse_size(min(useful // (1 + program.guided), limits.most_rows))
     longest = round_up(max(prompt_lengths), FINEST_WIDTH) + program.window
     # Some GPU kernels index with 32 bits, so no array may have 2**31 entries.
-    in_mlp = 2 * longest * config.mlp_width // (_REFILLS if has_exact_cache(config) else 1)
+    in_mlp = 2 * longest * config.working_mlp_width // (_REFILLS if has_exact_cache(config) else 1)
     largest = max(in_mlp, program.block_length * config.vocab_size)
     useful = min(useful, coarse_size_below((2**31 - 1) // largest))
     size, work = row_bytes(program, config, dtype, longest), len(prompt_lengths) * cells

@@ -140,7 +140,10 @@ def test_the_papers_plan_needs_no_weights(small, weightless, tmp_path):
 
 def test_a_causal_control_has_one_cell_and_no_dopsd(small, weightless, tmp_path):
     folder = shutil.copytree(weightless[1], tmp_path / "control", copy_function=shutil.copyfile)
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "qwen2"}
+    config = json.loads((folder / "config.json").read_text()) | {
+        "model_type": "qwen2",
+        "auto_map": None,
+    }
     (folder / "config.json").write_text(json.dumps(config))
     settings = small | {"models": [folder], "arms": ["untuned", "sft", "dopsd"]}
     table = dlmjax.study("paper", plan=True, tflops=1, **settings).table
