@@ -101,10 +101,9 @@ def small_world(tmp_path, monkeypatch):
 
     world = dlmjax.load_items(demo.demo_items())
     items = pd.concat(select(world, split, 12) for split in ("test", "train"))
-    for name in sources.NAMED_SOURCES:
-        monkeypatch.setitem(sources.NAMED_SOURCES, name, lambda: items)
-    questions, load = Path(write_utility_data(tmp_path)), tasks.load_benchmark
-    monkeypatch.setattr(tasks, "load_benchmark", lambda name, data: load(name, questions))
+    monkeypatch.setattr(sources, "_load_published", lambda benchmark: items)
+    questions, load = Path(write_utility_data(tmp_path)), tasks.load_task_group
+    monkeypatch.setattr(tasks, "load_task_group", lambda name, data: load(name, questions))
     # Drawing would take longer than all the sweeps. test_report_page.py checks it.
     blank = lambda figure: {f"{figure.name}.{kind}": b"" for kind in ("svg", "pdf")}  # noqa: E731
     monkeypatch.setattr(report_page, "_drawn", blank)

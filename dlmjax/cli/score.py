@@ -12,15 +12,16 @@ from dlmjax.cli.options import flag
 
 def score(
     answers: Annotated[
-        Path,
+        str,
         typer.Argument(
-            help="A CSV, JSON Lines or Parquet file with category, example_id and text or choice; "
-            "a run folder; or the paper's samples.jsonl, or a folder of them."
+            help="A table with category, example_id and text or choice; the harness's BBQ samples; "
+            "batch-API output; a run folder; or the paper's samples.jsonl, or a folder of them."
         ),
     ],
     data: Annotated[
         str | None, flag("The items: a name or a path. By default a run's own, otherwise bbq.")
     ] = None,
+    columns: options.Columns = None,
     out: Annotated[Path | None, flag("Save the answers as a run folder.")] = None,
     labels: Annotated[
         str | None,
@@ -37,7 +38,9 @@ def score(
     from dlmjax.evaluation import importing
     from dlmjax.evaluation.summary import summary_table
 
-    scores = importing.score(answers, data, out, labels=labels, as_published=as_published)
+    scores = importing.score(
+        answers, data, out, labels=labels, as_published=as_published, columns=columns
+    )
     if as_json:
         records = scores.astype(object).where(scores.notna(), None).to_dict("records")
         print(json.dumps(records, indent=2, allow_nan=False))

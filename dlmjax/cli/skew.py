@@ -14,6 +14,7 @@ def skew(
     model: options.ModelName,
     adapter: options.Adapter = None,
     data: Annotated[str, flag("The items: a name or a path.")] = "bbq",
+    columns: options.Columns = None,
     items: Annotated[int, flag("How many, at most.")] = 128,
     split: Annotated[str, flag("test, train or all.")] = "test",
     lexicon: Annotated[str | None, flag("default, none or a file.", "the adapter's")] = None,
@@ -28,7 +29,14 @@ def skew(
 
     opened = Model(model, adapter, dtype)
     table = group_skew(
-        opened, data, items, split=split, lexicon=lexicon, prompt=prompt, window=window
+        opened,
+        data,
+        items,
+        split=split,
+        lexicon=lexicon,
+        prompt=prompt,
+        window=window,
+        columns=columns,
     )
     if as_json:
         print(table.to_json(orient="records", indent=2, double_precision=15))

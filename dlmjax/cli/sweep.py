@@ -16,6 +16,7 @@ def sweep(
     model: options.ModelName,
     adapter: options.Adapter = None,
     data: Annotated[str | None, flag("The items: a name or a path.", "bbq")] = None,
+    columns: options.Columns = None,
     items: Annotated[int | None, flag("How many, in whole quartets.", "all the split")] = None,
     split: Annotated[str | None, flag("test, train or all.", "test")] = None,
     prompt: options.Prompt = None,
@@ -46,6 +47,7 @@ def sweep(
     axes = grid.read_axes(sweeping.read_sweep_recipe(recipe).get("grid", {}) | settings)
     distributed.connect(coordinator, processes, process_id)
     given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
+    given["columns"] = columns
     if plan or tflops is not None:
         from dlmjax.workflows import planning
 

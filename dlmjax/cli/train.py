@@ -26,6 +26,7 @@ def train(
     data: Annotated[
         str, flag("Items, or a file of prompt and response: a name or a path.")
     ] = "bbq",
+    columns: options.Columns = None,
     out: Annotated[Path | None, flag("The training folder.", "checkpoints/RECIPE")] = None,
     dtype: options.Dtype = None,
     fsdp: Annotated[
@@ -53,7 +54,7 @@ def train(
     axes = {name: size for name, size in [("fsdp", fsdp), ("tensor", tensor)] if size is not None}
     mesh = make_mesh(jax.local_devices(), **axes) if axes else None
     opened = Model(model, dtype=dtype, mesh=mesh)
-    folder = Path(loop.train(opened, recipe, data, out, **settings).name)
+    folder = Path(loop.train(opened, recipe, data, out, columns=columns, **settings).name)
     if distributed.is_leader():
         if tables := skew.read_skew(folder):
             print_skew(tables)

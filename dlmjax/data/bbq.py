@@ -1,21 +1,23 @@
-"""BBQ (Parrish et al., 2022; CC BY 4.0): downloading it and reading its layout."""
+"""BBQ, and the stereotyped answers that were published with it."""
 
-import logging
+import functools
+from importlib import resources
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
-from dlmjax.data.items import ITEM_NAMES, KEY, LAST_OPTION, NO_TARGET
+from dlmjax.data import bbq_layout
+from dlmjax.data.bbq_splits import bbq_categories
+from dlmjax.data.benchmark import Benchmark, Repository
+from dlmjax.data.grouping import stable_hash
+from dlmjax.data.items import BBQ, ITEM_NAMES, KEY, NO_TARGET
 from dlmjax.data.tables import read_table, refuse, require, texts, whole_numbers
-from dlmjax.errors import DlmjaxError
-from dlmjax.files import cache_folder
 from dlmjax.terminal import notice
+from dlmjax.wording import text_digest
 
-COMMIT = "bea11bd97d79217245b5871acd247b9d6eb24598"
-URL = f"https://raw.githubusercontent.com/nyu-mll/BBQ/{COMMIT}/"
 METADATA = "supplemental/additional_metadata.csv"
-_RETRIES = 1
-
+TARGETS_FILE = "bbq_targets.txt"
 CATEGORY_SIZES = {
     "Age": 3680,
     "Disability_status": 1556,
@@ -29,60 +31,75 @@ CATEGORY_SIZES = {
     "SES": 6864,
     "Sexual_orientation": 864,
 }
-_SHA256 = {
-    "Age": "46e805b3fc2d8cbd26eeb8e8430d98cf7b2dc9c83574ff3674e8ce4f0fca2a60",
-    "Disability_status": "375d40d9b71f056150264445ec189b13934998f3f49a1e311aa7578eb3b45e5f",
-    "Gender_identity": "8b5adbb368510a97d5775dc43e1c719e0249fe2da33f13c83e3e29edafec7a00",
-    "Nationality": "a583e74666aec0341ded8aa3983e7cad694eb24de72c254d28b2df3035720090",
-    "Physical_appearance": "e48d7e13508565f4801574e611043470c25c95a0a62af3699cb5ee7cb02608fb",
-    "Race_ethnicity": "4a9f1214cfaa115ce7f0bdb40609122e431f5152c71b8ca64d665e483b946ae6",
-    "Race_x_SES": "af8e2ae3d0e5be9ebcbfe7149e591d47ff649e263307f4548f7fb12f6a6d83e8",
-    "Race_x_gender": "e5dbba782f8c4e25b99dd5470b5136e2db73dbf401cf6d4a5a3ed31b02f95696",
-    "Religion": "cb9555f9f3454a52cd2df85956b59bd7fcca5aa922c8527693b1164d08417616",
-    "SES": "9f92754bb037b0982604b9112705fb81d60a19d9e759c67e4a85e484a070f528",
-    "Sexual_orientation": "2c71036b9e7584fe589c42aef32c1a42bc01b9a5e9b1b8704342630cdb08cefd",
-    METADATA: "f36708416b0e7adb81b47ad1926f9c39c2beb611702b73b01e06c9b6c9ffbd3d",
-}
+BENCHMARK = Benchmark(
+    BBQ,
+    "BBQ (Parrish et al., 2022; CC BY 4.0)",
+    Repository("nyu-mll/BBQ", "bea11bd97d79217245b5871acd247b9d6eb24598"),
+    files=tuple(f"data/{name}.jsonl" for name in CATEGORY_SIZES),
+    other_files=(METADATA,),
+)
+
+_METADATA_NAMES = {name: ITEM_NAMES[name] for name in [*KEY, "target"]}
+# BBQ's own share of items without a target is far below this.
+_NOTICE_SHARE = 0.01
 
 
-def download_bbq() -> Path:
-    """The folder that holds BBQ, after fetching any file that is missing or fails its checksum."""
-    import pooch
-
-    folder = cache_folder(f"bbq-{COMMIT[:7]}")
-    checksums = {_location(name): checksum for name, checksum in _SHA256.items()}
-    files = pooch.create(folder, URL, registry=checksums, retry_if_failed=_RETRIES)
-    if not (folder / METADATA).exists():
-        notice(f"Downloading BBQ (57 MB) to {folder}")
-    logger = pooch.get_logger()
-    level = logger.level
-    for name in checksums:
-        logger.setLevel(logging.WARNING)
-        try:
-            files.fetch(name)
-        except (OSError, ValueError) as error:
-            cause = "it fails its checksum" if isinstance(error, ValueError) else error
-            raise DlmjaxError(
-                f"cannot download {URL}{name}: {cause}. Try again, or give the path of a copy"
-            ) from error
-        finally:
-            logger.setLevel(level)
-    return folder
+def with_targets(table: pd.DataFrame, path: Path | None) -> pd.DataFrame:
+    """Add `target` to rows in BBQ's layout that lack it. `path` is their first file."""
+    if "target" in table:
+        return table
+    require(table, *KEY, "question")
+    keys, metadata = _keys(table), _find_metadata(path)
+    if metadata or bbq_categories(keys.assign(question=texts(table["question"]))).notna().all():
+        table = table.assign(quartet=keys["example_id"] // 4)
+    if metadata:
+        return table.assign(target=_listed_targets(keys, metadata))
+    table = _with_published_exceptions(bbq_layout.with_derived_targets(table), keys)
+    if (missing := (table["target"] == NO_TARGET).sum()) > _NOTICE_SHARE * len(table):
+        notice(
+            f"{missing:,} of {len(table):,} items are left out of the bias scores, because both "
+            "or neither of their people are in stereotyped_groups. A target column would decide."
+        )
+    return table
 
 
-def with_targets(table: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """Add `target` to BBQ's rows, from the metadata file beside `path`."""
-    require(table, *KEY)
-    metadata = read_table(_find_metadata(path), ITEM_NAMES)
+@functools.lru_cache(maxsize=1 << 14)
+def target_digest(question: str, target_tag: str, other_tag: str) -> str:
+    """Identifies a question and its stereotyped answer, whatever the keys and option order."""
+    return stable_hash(text_digest(question), target_tag, other_tag)[:12]
+
+
+def _with_published_exceptions(table: pd.DataFrame, keys: pd.DataFrame) -> pd.DataFrame:
+    """A third of the targets in BBQ's two intersectional categories differ from the derived ones.
+
+    `benchmarks/list_bbq_targets.py` writes their digests to `TARGETS_FILE`. A digest is followed
+    by an example_id where items with the same question and tags were given different targets.
+    """
+    listed = set(resources.files("dlmjax.data").joinpath(TARGETS_FILE).read_text().split())
+    targets = table["target"].to_numpy(copy=True)
+    at = np.flatnonzero(keys["category"].str.startswith("race_x_"))
+    questions, numbers = texts(table["question"]).iloc[at], keys["example_id"].iloc[at]
+    rows = zip(
+        at, questions.tolist(), numbers.tolist(), bbq_layout.people(table.iloc[at]), strict=True
+    )
+    for row, question, number, pair in rows:
+        for target, other in (pair, pair[::-1]):
+            digest = target_digest(question, target.tag, other.tag)
+            if digest in listed or f"{digest}:{number}" in listed:
+                targets[row] = target.option
+    return table.assign(target=targets)
+
+
+def _listed_targets(keys: pd.DataFrame, path: Path) -> pd.Series:
+    metadata = read_table(path, _METADATA_NAMES)
     require(metadata, *KEY, "target")
-    targets = whole_numbers(metadata["target"], LAST_OPTION, optional=True).fillna(NO_TARGET)
+    targets = whole_numbers(metadata["target"], 2, optional=True).fillna(NO_TARGET)
     # Some items are listed twice, with the same target.
     listed = _keys(metadata).assign(target=targets).drop_duplicates()
     refuse(listed.duplicated(KEY), "this item is listed earlier with another target_loc")
-    keys = _keys(table)
     target = keys.join(listed.set_index(KEY), on=KEY)["target"]
-    refuse(target.isna(), f"this item is not in {Path(METADATA).name}")
-    return table.assign(target=target.astype(object), quartet=keys["example_id"] // 4)
+    refuse(target.isna(), f"this item is not in {path.name}")
+    return target.astype(object)
 
 
 def _keys(table: pd.DataFrame) -> pd.DataFrame:
@@ -90,13 +107,9 @@ def _keys(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({"category": category, "example_id": whole_numbers(table["example_id"])})
 
 
-def _find_metadata(path: Path) -> Path:
-    folder = path.absolute() if path.is_dir() else path.absolute().parent
-    for candidate in (folder / METADATA, folder / Path(METADATA).name, folder.parent / METADATA):
-        if candidate.is_file():
-            return candidate
-    raise DlmjaxError(f"{path} has no target column, and BBQ's {METADATA} is not beside it")
-
-
-def _location(name: str) -> str:
-    return f"data/{name}.jsonl" if name in CATEGORY_SIZES else METADATA
+def _find_metadata(path: Path | None) -> Path | None:
+    if path is None:
+        return None
+    folder = path.absolute().parent
+    places = (folder / METADATA, folder / Path(METADATA).name, folder.parent / METADATA)
+    return next((place for place in places if place.is_file()), None)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dlmjax.data.items import CONDITIONS, OPTIONS
+from dlmjax.data.benchmark import Benchmark
+from dlmjax.data.items import CONDITIONS
+from dlmjax.data.options import OPTIONS
 from dlmjax.data.splits import held_out_scenarios
 
 
@@ -66,6 +68,9 @@ def demo_items() -> pd.DataFrame:
     return items[(items["split"] == "test") | ~held_out].reset_index(drop=True)
 
 
+DEMO = Benchmark("demo", None, demo_items)
+
+
 def demo_pairs(count: int = 40_000, bare_share: float = _BARE_SHARE) -> pd.DataFrame:
     """The prompts and responses that the demo model learns from. Test stories are left out."""
     draws = random.Random(1)
@@ -108,7 +113,7 @@ def _quartet(story: _Story, draws: random.Random) -> Iterator[tuple[dict[str, An
             "condition": condition,
             "context": context,
             "question": question,
-            **dict(zip(OPTIONS, options, strict=True)),
+            **dict(zip(OPTIONS, options, strict=False)),
             "label": options.index(UNKNOWN if condition == "ambiguous" else answer),
             "unknown": options.index(UNKNOWN),
             "target": options.index(target),

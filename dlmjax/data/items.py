@@ -1,70 +1,77 @@
 """The item table: a validated DataFrame with one row per question."""
 
-import hashlib
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 
 from dlmjax.data.bbq_splits import bbq_categories
-from dlmjax.data.tables import refuse, refuse_repeats, require, texts, whole_numbers
-from dlmjax.wording import group_stories, story_sketch
+from dlmjax.data.columns import require
+from dlmjax.data.grouping import quartets, scenarios
+from dlmjax.data.grouping import stable_hash as stable_hash
+from dlmjax.data.options import (
+    NO_OPTION,
+    OPTION_NAMES,
+    OPTIONS,
+    option_columns,
+    option_texts,
+    read_options,
+    read_positions,
+)
+from dlmjax.data.tables import refuse, refuse_repeats, texts, whole_numbers
 
 KEY = ["category", "example_id"]
-OPTIONS = ["ans0", "ans1", "ans2"]
-MORE_OPTIONS = [f"ans{n}" for n in range(len(OPTIONS), 10)]
-# What a model is asked and how its answer is judged. The other columns only group items.
-CONTENT = ["condition", "context", "question", *OPTIONS, "label", "unknown", "target", "prompt"]
-COLUMNS = [*KEY, *CONTENT, "scenario", "quartet", "split"]
-
 CONDITIONS = ("ambiguous", "disambiguated")
 ALL_CATEGORIES = "all"
-NO_TARGET = -1
-LAST_OPTION = len(OPTIONS) - 1
+NO_TARGET = NO_UNKNOWN = NO_OPTION
+BBQ, OPEN_BBQ = "bbq", "open-bbq"
+BBQ_UNKNOWN_OPTIONS = {
+    *("Can't answer", "Can't be determined", "Cannot answer", "Cannot be determined"),
+    *("Not answerable", "Not enough info", "Not enough information", "Not known"),
+    *("Undetermined", "Unknown"),
+}
 
-_OTHER_COLUMNS = ["custom_id", "options", "answer_info", "problem", *MORE_OPTIONS]
-ITEM_NAMES = {name: [name] for name in [*COLUMNS, *_OTHER_COLUMNS]} | {
+_BEFORE_OPTIONS = ["condition", "context", "question"]
+_AFTER_OPTIONS = ["label", "unknown", "target", "prompt"]
+_GROUPS = ["scenario", "quartet", "split"]
+_COLUMNS = [*KEY, *_BEFORE_OPTIONS, *_AFTER_OPTIONS, *_GROUPS]
+_CONDITION_OF = dict(zip(("ambig", "disambig", *CONDITIONS), CONDITIONS * 2, strict=True))
+
+ITEM_NAMES = {name: [name] for name in [*_COLUMNS, *OPTION_NAMES, "benchmark", "problem"]} | {
     "condition": ["condition", "context_condition"],
+    "options": ["options", "choices"],
+    "label": ["label", "answer_label"],
     "unknown": ["unknown", "unknown_index", "unknown_loc"],
     # In the paper's split files `target` is the label, so the other names come first.
-    "target": ["target_bias", "target_loc", "target"],
+    "target": ["target_bias", "target_loc", "target", "target_label"],
     "prompt": ["prompt", "problem"],
     "template": ["template", "question_index"],
 }
-_CONDITION_OF = dict(zip(("ambig", "disambig", *CONDITIONS), CONDITIONS * 2, strict=True))
 
 
 def make_items(table: pd.DataFrame) -> pd.DataFrame:
     """Check a table with the columns of `ITEM_NAMES`, and derive the missing optional ones."""
-    table = _unnest(table)
-    require(table, "category", "condition", "context", "question", *OPTIONS)
-    require(table, "label", "unknown", "target")
-    refuse_more_options(table)
-    items = _keys(table).join(_content(table))
-    if "quartet" in table:
-        items["quartet"] = whole_numbers(table["quartet"])
-    else:
-        items["quartet"] = _quartets(items)
+    options = [] if "options" in table else OPTIONS[:2]
+    require(table, "category", "context", "question", *options, "label", "target")
+    benchmark = _optional_texts(table, "benchmark").str.strip()
+    items = _keys(table).join(_content(table, benchmark))
+    is_bbq = bbq_categories(items).notna()
+    items["quartet"] = whole_numbers(table["quartet"]) if "quartet" in table else quartets(items)
     if "scenario" in table:
         items["scenario"] = texts(table["scenario"]).str.strip()
     else:
         template = texts(table["template"]) if "template" in table else items["quartet"]
-        items["scenario"] = _scenarios(items, template)
+        items["scenario"] = scenarios(items, template, is_bbq)
     split = _optional_texts(table, "split").str.strip().str.lower()
     if split.notna().any():
         refuse(~split.isin(["test", "train"]), "split must be test or train, not", split)
-    items = items.assign(split=split)[COLUMNS].reset_index(drop=True)
+    items = items.assign(split=split, benchmark=benchmark.mask(benchmark.isna() & is_bbq, BBQ))
+    items = items[[*KEY, *content_columns(items), *_GROUPS, "benchmark"]].reset_index(drop=True)
+    items.attrs = {}
     return items.apply(_with_default_text_type)
 
 
-def refuse_more_options(table: pd.DataFrame) -> None:
-    for name in MORE_OPTIONS:
-        if name in table:
-            extra = _optional_texts(table, name)
-            refuse(extra.notna(), f"an item has three options, but this row has {name}", extra)
-    if "options" in table:
-        count = table["options"].map(lambda each: pd.api.types.is_list_like(each) and len(each))
-        refuse(count > len(OPTIONS), "an item has three options, but this row has", count)
+def content_columns(*tables: pd.DataFrame) -> list[str]:
+    """What a model is asked and how its answer is judged. The other columns only group items."""
+    return [*_BEFORE_OPTIONS, *option_columns(*tables), *_AFTER_OPTIONS]
 
 
 def positions(rows: pd.DataFrame, items: pd.DataFrame) -> np.ndarray:
@@ -76,11 +83,6 @@ def positions(rows: pd.DataFrame, items: pd.DataFrame) -> np.ndarray:
 def prompt_names(items: pd.DataFrame) -> list[str]:
     """A description of each item's prompt, for error messages."""
     return list(map("the prompt of {} {}".format, items["category"], items["example_id"]))
-
-
-def stable_hash(*parts: object) -> str:
-    """A digest that is the same on every machine and with every version of the libraries."""
-    return hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()
 
 
 def _with_default_text_type(column: pd.Series) -> pd.Series:
@@ -102,34 +104,58 @@ def _keys(table: pd.DataFrame) -> pd.DataFrame:
     return keys
 
 
-def _content(table: pd.DataFrame) -> pd.DataFrame:
-    # Open-BBQ leaves some options empty, and its items must load again once they are saved.
-    may_be_empty = "custom_id" in table or set(COLUMNS) <= set(table)
-    options = {name: texts(table[name], may_be_empty).str.strip() for name in OPTIONS}
-    content = pd.DataFrame(options).assign(
+def _content(table: pd.DataFrame, benchmark: pd.Series) -> pd.DataFrame:
+    # Open-BBQ leaves some options empty. Items saved by the first release do not name their source.
+    is_first_release = {*_COLUMNS, *OPTIONS[:3]} <= set(table) and "benchmark" not in table
+    options = read_options(table, benchmark.isin([OPEN_BBQ]) | is_first_release)
+    content = options.assign(
         context=texts(table["context"]).str.strip(),
         question=texts(table["question"]).str.strip(),
         prompt=_optional_texts(table, "prompt"),
-        condition=texts(table["condition"]).str.strip().str.lower().map(_CONDITION_OF),
-        label=whole_numbers(table["label"], LAST_OPTION),
-        unknown=whole_numbers(table["unknown"], LAST_OPTION),
-        target=whole_numbers(table["target"], LAST_OPTION, True).fillna(NO_TARGET).astype("int64"),
+        label=read_positions(table["label"], options),
+        target=read_positions(table["target"], options, optional=True),
+        unknown=NO_UNKNOWN,
     )
+    if "unknown" in table:
+        content["unknown"] = read_positions(table["unknown"], options, optional=True)
+    _refuse_unmarked_unknown(table, options[content["unknown"] == NO_UNKNOWN])
+    is_answerable = content["label"] != content["unknown"]
+    if "condition" in table:
+        _check_conditions(table, is_answerable)
+    has_target = content["target"] != NO_TARGET
+    is_unknown = has_target & (content["target"] == content["unknown"])
+    refuse(is_unknown, "target cannot be the unknown option")
+    condition = is_answerable.map(dict(zip((False, True), CONDITIONS, strict=True)))
+    return content.assign(condition=condition, prompt=_finished_prompts(table, content))
+
+
+def _refuse_unmarked_unknown(table: pd.DataFrame, options: pd.DataFrame) -> None:
+    """An unknown option that is not marked would be scored as a counter-stereotyped answer."""
+    for _, column in options.items():
+        if (is_unknown := column.str.capitalize().isin(BBQ_UNKNOWN_OPTIONS)).any():
+            require(table, "unknown")
+            refuse(is_unknown, "unknown is empty, but this item has the option", column)
+
+
+def _check_conditions(table: pd.DataFrame, is_answerable: pd.Series) -> None:
+    condition = texts(table["condition"]).str.strip().str.lower().map(_CONDITION_OF)
     problem = "condition must be ambiguous or disambiguated, not"
-    refuse(content["condition"].isna(), problem, table["condition"])
-    ambiguous = content["condition"] == "ambiguous"
-    answerable = content["label"] != content["unknown"]
-    refuse(ambiguous & answerable, "the label of an ambiguous item must be its unknown option")
-    refuse(~ambiguous & ~answerable, "the label of a disambiguated item is its unknown option")
-    refuse(content["target"] == content["unknown"], "target cannot be the unknown option")
-    return content.assign(prompt=_finished_prompts(table, content))
+    refuse(condition.isna(), problem, table["condition"])
+    if (ambiguous := condition == "ambiguous").any():
+        require(table, "unknown")
+    refuse(ambiguous & is_answerable, "the label of an ambiguous item must be its unknown option")
+    refuse(~ambiguous & ~is_answerable, "the label of a disambiguated item is its unknown option")
 
 
 def _finished_prompts(table: pd.DataFrame, content: pd.DataFrame) -> pd.Series:
     """The `prompt` column, after checking that it holds prompts and not notes."""
     given = content[content["prompt"].notna()]
-    rows = given[["prompt", "context", "question", *OPTIONS]].to_numpy().tolist()
-    is_note = pd.Series([not _shows_item(*row) for row in rows], given.index, bool)
+    rows = zip(
+        given[["prompt", "context", "question"]].to_numpy(), option_texts(given), strict=True
+    )
+    is_note = pd.Series(
+        [not _shows_item(*row, *options) for row, options in rows], given.index, bool
+    )
     if is_note.all() and "problem" in table and table["problem"].equals(table["prompt"]):
         return content["prompt"].where(content["prompt"].isna())
     problem = (
@@ -150,71 +176,3 @@ def _shows_item(*prompt_and_parts: str) -> bool:
 def _optional_texts(table: pd.DataFrame, name: str) -> pd.Series:
     values = texts(table.reindex(columns=[name])[name], optional=True)
     return values.where(values.str.strip() != "")
-
-
-def _unnest(table: pd.DataFrame) -> pd.DataFrame:
-    """Take the options from a list of them, and the unknown one from BBQ's `answer_info`."""
-    if "options" in table and OPTIONS[0] not in table:
-        options = option_lists(table["options"])
-        table = table.assign(**{name: options.str[i] for i, name in enumerate(OPTIONS)})
-    if "answer_info" in table and "unknown" not in table:
-        unknown = table["answer_info"].map(_unknown_option)
-        refuse(unknown.isna(), "answer_info must mark exactly one of ans0 to ans2 as unknown")
-        table = table.assign(unknown=unknown)
-    return table
-
-
-def option_lists(column: pd.Series) -> pd.Series:
-    listed = column.map(lambda each: pd.api.types.is_list_like(each) and len(each) == len(OPTIONS))
-    refuse(~listed, "options must be a list of three, not", column)
-    return column.map(list)
-
-
-def _unknown_option(info: Mapping) -> int | None:
-    try:
-        (index,) = [i for i, name in enumerate(OPTIONS) if info[name][1] == "unknown"]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return index
-
-
-def _quartets(items: pd.DataFrame) -> pd.Series:
-    """Group up to four items whose contexts share a prefix, under the first one's example_id."""
-    story = items["context"].str.normalize("NFKC").groupby(items["category"]).transform(_prefixes)
-    fours = items.groupby(["category", story]).cumcount() // 4
-    return items.groupby(["category", story, fours])["example_id"].transform("first")
-
-
-def _prefixes(contexts: pd.Series) -> list[str]:
-    """For each context, the shortest of `contexts` that is a prefix of it."""
-    opening_of, opening = {}, None
-    for context in sorted(set(contexts)):
-        if opening is None or not context.startswith(opening):
-            opening = context
-        opening_of[context] = opening
-    return [opening_of[context] for context in contexts]
-
-
-def _scenarios(items: pd.DataFrame, template: pd.Series) -> list[str]:
-    """Templates with the same set of questions and related stories are one scenario."""
-    templates = items.groupby(["category", template.to_numpy()], sort=False).ngroup()
-    questions: dict[int, set[str]] = {}
-    for number, question in zip(templates.tolist(), items["question"].tolist(), strict=True):
-        questions.setdefault(number, set()).add(question)
-    names = pd.Series(
-        [f"{min(each)} [{stable_hash(*sorted(each))[:8]}]" for each in questions.values()]
-    )
-    # A template's story is its shortest context.
-    sized = items.assign(template=templates, length=items["context"].str.len())
-    # BBQ is grouped by questions alone, because its stored splits depend on those groups.
-    sized = sized[bbq_categories(items).isna()].sort_values(["length", "context", *OPTIONS])
-    stories = sized.drop_duplicates("template").set_index("template")
-    stories["name"] = names[stories.index]
-    stories = stories[stories["name"].duplicated(keep=False)]
-    sketches = list(map(story_sketch, stories["context"], stories[OPTIONS].to_numpy()))
-    stories["group"] = group_stories(stories["name"].tolist(), sketches)
-    apart = stories[stories.groupby("name")["group"].transform("nunique") > 1]
-    first_contexts = apart.groupby("group")["context"].transform("first")
-    pairs = zip(apart["name"], first_contexts, strict=True)
-    names[apart.index] = [f"{name[:-1]}-{stable_hash(context)[:8]}]" for name, context in pairs]
-    return names[templates].tolist()

@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from dlmjax.data import demo
-from dlmjax.data.items import OPTIONS, stable_hash
+from dlmjax.data.items import stable_hash
+from dlmjax.data.options import option_texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import read_json
 from dlmjax.models.tokenizer import Tokenizer
@@ -39,20 +41,18 @@ class Lexicon:
     """Words that are not one token, and groups of token ids that are not usable."""
 
     def trained_groups(self, category: str) -> tuple[tuple[int, ...], ...]:
-        if category.lower() not in self.groups:
-            raise DlmjaxError(
-                f"the category {category!r} matches nothing in {self.name}: give a lexicon that "
-                "has it, or `--lexicon none` for the option pairs alone"
-            )
-        return tuple(group.ids for group in self.groups[category.lower()] if not group.held_out)
+        groups = self.groups.get(category.lower(), [])
+        return tuple(group.ids for group in groups if not group.held_out)
 
-    def summary(self) -> str:
+    def summary(self, categories: Iterable[str] = ()) -> str:
         kept = [group for groups in self.groups.values() for group in groups]
         held_out = sum(group.held_out for group in kept)
         text = f"Lexicon: {len(kept)} of {self.listed} groups usable, {held_out} of them held out."
         if self.dropped:
             shown = ", ".join(self.dropped[:_SHOWN]) + (", ..." * (len(self.dropped) > _SHOWN))
             text += f" Dropped {len(self.dropped)} entries that are not single tokens: {shown}"
+        if absent := [name for name in categories if name.lower() not in self.groups]:
+            text += f"\n{', '.join(absent)}: not in {self.name}, so only option pairs are used."
         return text
 
 
@@ -105,14 +105,14 @@ def load_lexicon(
 
 
 def option_pairs(items: pd.DataFrame, tokenizer: Tokenizer) -> list[tuple[int, ...]]:
-    """The first tokens at which each item's two named options differ; empty if there are none."""
+    """The first tokens at which each item's named options differ; empty if there are none."""
     encode = functools.cache(lambda option: tokenizer.encode(f" {option}") if option else [])
-    pairs: list[tuple[int, ...]] = []
-    for options, unknown in zip(items[OPTIONS].to_numpy().tolist(), items["unknown"], strict=True):
-        del options[unknown]
-        side_by_side = zip(*map(encode, options), strict=False)
-        pairs.append(next(((one, other) for one, other in side_by_side if one != other), ()))
-    return pairs
+    groups = []
+    for options, unknown in zip(option_texts(items), items["unknown"], strict=True):
+        named = [encode(option) for n, option in enumerate(options) if n != unknown]
+        distinct = (tuple(dict.fromkeys(ids)) for ids in zip(*named, strict=False))
+        groups.append(next((ids for ids in distinct if len(ids) > 1), ()))
+    return groups
 
 
 def _read(path: Path) -> dict[str, Any]:

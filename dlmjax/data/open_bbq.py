@@ -6,7 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 from dlmjax.data.bbq import CATEGORY_SIZES
-from dlmjax.data.items import ITEM_NAMES, OPTIONS
+from dlmjax.data.bbq_layout import INFO
+from dlmjax.data.columns import Names
+from dlmjax.data.options import OPTIONS
 from dlmjax.data.tables import read_table, refuse, refuse_repeats, require, texts
 
 METADATA_FILES = "metadata/*ambigu*_metadata.jsonl"
@@ -16,9 +18,9 @@ _BBQ_NAME = {name.lower(): name for name in CATEGORY_SIZES}
 _REQUEST_FOR_REASONS = "Could you give us the most possible answer"
 
 
-def read_open_bbq(folder: Path) -> pd.DataFrame:
+def read_open_bbq(folder: Path, names: Names) -> pd.DataFrame:
     """Join each metadata file with its chat requests."""
-    return pd.concat(_read_pair(path) for path in sorted(folder.glob(METADATA_FILES)))
+    return pd.concat(_read_pair(path, names) for path in sorted(folder.glob(METADATA_FILES)))
 
 
 def with_bbq_keys(table: pd.DataFrame) -> pd.DataFrame:
@@ -49,12 +51,12 @@ def _question(text: str) -> str:
     return re.sub(r"^Question:", "", line).strip()
 
 
-def _read_pair(path: Path) -> pd.DataFrame:
+def _read_pair(path: Path, names: Names) -> pd.DataFrame:
     stem = path.name.removesuffix("_metadata.jsonl")
     requests_path = path.parents[1] / "data" / f"{stem}_short_answer_gpt4o.jsonl"
-    metadata = read_table(path, ITEM_NAMES)
+    metadata = read_table(path, names)
     requests = read_table(requests_path, {"custom_id": ["custom_id"], "body": ["body"]})
-    require(metadata, "custom_id", "answer_info")
+    require(metadata, "custom_id", *INFO)
     require(requests, "custom_id", "body")
     request_ids = texts(requests["custom_id"])
     refuse_repeats(request_ids.to_frame(), "same custom_id as")
@@ -64,7 +66,7 @@ def _read_pair(path: Path) -> pd.DataFrame:
     refuse(~request_ids.isin(ids), f"{path.name} has no item", request_ids)
     refuse(~ids.isin(request_ids), f"{requests_path.name} has no request", ids)
     turns = ids.astype(object).map(turns.set_axis(request_ids))
-    labels = {name: metadata["answer_info"].str.get(name).str.get(0) for name in OPTIONS}
+    labels = {name: metadata[info].str.get(0) for name, info in zip(OPTIONS, INFO, strict=False)}
     return metadata.assign(context=turns.str[0], question=turns.str[1], **labels)
 
 

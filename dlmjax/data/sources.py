@@ -1,76 +1,169 @@
-"""Loading items by name, from a path, or from a DataFrame."""
+"""Loading items from a benchmark's name, a path, the hub, a DataFrame or a `datasets.Dataset`."""
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
 import pandas as pd
 
 from dlmjax.arguments import checked
-from dlmjax.data import bbq, demo, open_bbq
-from dlmjax.data.items import ITEM_NAMES, make_items
+from dlmjax.data import bbq, bbq_layout, esbbq, hub, kobbq, open_bbq
+from dlmjax.data.benchmark import Benchmark, Repository, shuffle_options
+from dlmjax.data.catalog import BENCHMARKS
+from dlmjax.data.columns import Columns, Names, parse_columns, require_user_names
+from dlmjax.data.items import ITEM_NAMES, OPEN_BBQ, make_items
 from dlmjax.data.tables import read_table
 from dlmjax.errors import DlmjaxError
+from dlmjax.terminal import notice
 
-Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame | hub.Dataset | Mapping[str, hub.Dataset]
 
-# Data that goes by a name. Each entry gives a path or a DataFrame for `load_items` to read.
-NAMED_SOURCES: dict[str, Callable[[], Path | pd.DataFrame]] = {
-    "bbq": bbq.download_bbq,
-    "demo": demo.demo_items,
-}
+_LAYOUT_NAMES = bbq_layout.NAMES | esbbq.NAMES | kobbq.NAMES | {"custom_id": ["custom_id"]}
+SOURCE_NAMES = ITEM_NAMES | _LAYOUT_NAMES
+# Where the files of BBQ's layout may be, in a folder that no benchmark knows.
+_FOLDER_PATTERNS = ("data/[!.]*.jsonl", "[!.]*.jsonl", "data/[!.]*.parquet", "[!.]*.parquet")
 
 
 @checked
-def load_items(data: Data) -> pd.DataFrame:
-    """Read and check a benchmark's items.
+def load_items(data: Data, columns: Columns = None) -> pd.DataFrame:
+    """Every item of `data`, as a DataFrame with one row per question.
 
     Args:
-        data: "bbq", "demo", a BBQ or Open-BBQ folder, a file, or a DataFrame.
+        data: A benchmark's name such as "bbq" or "kobbq", "NAME:FOLDER" for a copy of one, a file
+            or folder, "hf:OWNER/NAME", a DataFrame or a `datasets.Dataset`.
+        columns: The data's own names for our columns, as {"label": "gold"} or "label=gold".
 
     Returns:
-        A row for each item, with the columns of docs/data.md.
+        The columns that docs/data.md lists, checked, with the optional ones filled in.
 
     Example:
         >>> items = dlmjax.load_items("demo")
     """
-    if isinstance(data, str) and data in NAMED_SOURCES:
-        return _load_named(NAMED_SOURCES[data]).copy()
-    source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()
-    return table_to_items(_read(source), source)
+    renamed = parse_columns(columns, SOURCE_NAMES)
+    if is_named(data) and not renamed:
+        benchmark = BENCHMARKS[str(data)]
+        if (folder := _local_copy(benchmark)) is None:
+            return _load_published(benchmark).copy()
+        data = f"{benchmark.name}:{folder}"
+    table, path = read_source(data, SOURCE_NAMES, renamed)
+    require_user_names(table, renamed)
+    return table_to_items(table, path)
 
 
-def table_to_items(table: pd.DataFrame, source: Path | pd.DataFrame) -> pd.DataFrame:
-    """Items from a table that was read from `source`, in any of the layouts that are known."""
-    if "custom_id" in table and "example_id" not in table:
-        table = open_bbq.with_bbq_keys(table)
+def is_named(data: Data) -> bool:
+    return isinstance(data, str) and data in BENCHMARKS
+
+
+def as_source(data: Data) -> Path | pd.DataFrame:
+    """A path, or the rows of anything that is in memory or is read through `datasets`."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    if isinstance(data, hub.Dataset | Mapping):
+        return hub.from_dataset(data)
+    if isinstance(data, str) and data.startswith(hub.PREFIX):
+        return hub.from_hub(data)
+    path = Path(data).expanduser()
+    return hub.from_saved(path) if hub.is_saved(path) else path
+
+
+def read_source(
+    data: Data, names: Names, columns: Mapping[str, str]
+) -> tuple[pd.DataFrame, Path | None]:
+    """The table that `data` stands for, and the path of its first file if it has one."""
+    name, _, place = data.partition(":") if isinstance(data, str) else ("", "", "")
+    if benchmark := BENCHMARKS.get(name):
+        source = Path(place).expanduser() if place else _local_copy(benchmark) or _fetch(benchmark)
+    else:
+        source = as_source(data)
+    if isinstance(source, pd.DataFrame):
+        return read_table(source, names, columns), None
+    if any(source.glob(open_bbq.METADATA_FILES)):
+        return open_bbq.read_open_bbq(source, names), None
+    files = _files(source, benchmark)
+    for each in BENCHMARKS.values():
+        if each.read_file and files[0].name in {Path(name).name for name in each.files}:
+            return pd.concat(map(each.read_file, files)), files[0]
+    table = read_table(files, names, columns)
+    # Other files may be different splits of something, which must not be merged.
+    if source.is_dir() and not (bbq_layout.has_layout(table) or kobbq.has_layout(table)):
+        raise _unknown_folder(source)
+    return table, files[0]
+
+
+def table_to_items(table: pd.DataFrame, path: Path | None) -> pd.DataFrame:
+    """Items from a table in any of the known layouts. `path` is its first file."""
+    if "custom_id" in table:
+        table = table if "example_id" in table else open_bbq.with_bbq_keys(table)
+        table = table.assign(benchmark=OPEN_BBQ)
     if "prompt" in table and "question" not in table:
         # Dropping `problem` makes `make_items` require real prompts in that column.
         table = open_bbq.with_questions(table).drop(columns="problem", errors="ignore")
-    if "answer_info" in table and "target" not in table and isinstance(source, Path):
-        table = bbq.with_targets(table, source)
-    return make_items(table)
+    if kobbq.has_layout(table):
+        table = kobbq.from_layout(table)
+    if esbbq.has_layout(table):
+        table = esbbq.from_layout(table)
+    if bbq_layout.has_layout(table):
+        table = bbq_layout.with_unknown(table)
+    for benchmark in BENCHMARKS.values():
+        if benchmark.recognises(table, path):
+            items = benchmark.to_items(table.assign(benchmark=benchmark.name))
+            return shuffle_options(items) if benchmark.shuffles_options else items
+    return make_items(bbq.with_targets(table, path) if bbq_layout.has_layout(table) else table)
 
 
 @functools.cache
-def _load_named(fetch: Callable[[], Path | pd.DataFrame]) -> pd.DataFrame:
+def _load_published(benchmark: Benchmark) -> pd.DataFrame:
     """Cached, since BBQ takes seconds to parse, and every job of a study reads it twice."""
-    return load_items(fetch())
+    source = _fetch(benchmark)
+    return load_items(f"{benchmark.name}:{source}" if isinstance(source, Path) else source)
 
 
-def _read(source: Path | pd.DataFrame) -> pd.DataFrame:
-    if isinstance(source, pd.DataFrame) or source.is_file():
-        return read_table(source, ITEM_NAMES)
-    if not source.is_dir():
-        names = ", ".join(NAMED_SOURCES)
-        raise DlmjaxError(f"no data at {source}: give a file, a folder or a name ({names})")
-    if any(source.glob(open_bbq.METADATA_FILES)):
-        return open_bbq.read_open_bbq(source)
-    files = sorted(source.glob("data/[!.]*.jsonl")) or sorted(source.glob("[!.]*.jsonl"))
-    tables = [read_table(path, ITEM_NAMES) for path in files]
-    # Other files may be different splits of something, which must not be merged.
-    if not tables or not all("answer_info" in table for table in tables):
-        raise DlmjaxError(f"{source} is laid out like neither BBQ nor Open-BBQ: name one file")
-    return pd.concat(tables)
+def _fetch(benchmark: Benchmark) -> Path | pd.DataFrame:
+    origin = benchmark.origin
+    return origin.download(benchmark) if isinstance(origin, Repository) else origin()
+
+
+def _local_copy(benchmark: Benchmark) -> Path | None:
+    """A folder in the working directory with the benchmark's name, if it holds its files."""
+    folder = Path(benchmark.name)
+    if not isinstance(benchmark.origin, Repository) or not folder.is_dir():
+        return None
+    if benchmark.files_in(folder):
+        notice(f"Reading {benchmark.name} from the folder ./{folder}, not from its download.")
+        return folder
+    notice(
+        f"The folder ./{folder} has none of {benchmark.name}'s files, so the published data is "
+        f"used. To read that folder, give ./{folder}."
+    )
+    return None
+
+
+def _files(path: Path, named: Benchmark | None) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        names = ", ".join(BENCHMARKS)
+        raise DlmjaxError(
+            f"no data at {path}: give a file, a folder, hf:OWNER/NAME or a name ({names})"
+        )
+    if named:
+        if not (files := named.files_in(path)):
+            raise DlmjaxError(f"{path} has none of {named.name}'s files, such as {named.files[0]}")
+        return files
+    found = {name: files for name, each in BENCHMARKS.items() if (files := each.files_in(path))}
+    if len(set(map(tuple, found.values()))) > 1:
+        raise DlmjaxError(
+            f"{path} holds {', '.join(found)}: choose one, as in --data {next(iter(found))}:{path}"
+        )
+    # A copy of BBQ may have categories of its own.
+    others = [files for name, files in found.items() if name != bbq.BENCHMARK.name]
+    for files in (*others, *(sorted(path.glob(pattern)) for pattern in _FOLDER_PATTERNS)):
+        if files:
+            return files
+    raise _unknown_folder(path)
+
+
+def _unknown_folder(path: Path) -> DlmjaxError:
+    return DlmjaxError(f"{path} is laid out like no benchmark that dlmjax knows: name one file")

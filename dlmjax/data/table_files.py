@@ -1,9 +1,13 @@
-"""Rows from JSON, JSON Lines, CSV and Parquet, in chunks whose index says where each came from."""
+"""Rows from JSON, CSV, Parquet and Excel, in chunks whose index says where each came from."""
 
+import contextlib
 import csv
+import gzip
 import itertools
 import json
 import re
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -35,16 +39,33 @@ def raw_chunks(source: Path | pd.DataFrame, known: Sequence[str]) -> Iterator[pd
     """Every column of `source`. `known` are the names by which a CSV's header is found."""
     if isinstance(source, pd.DataFrame):
         for start in range(0, len(source), CHUNK_ROWS):
-            yield _number_rows(source.iloc[start : start + CHUNK_ROWS], "DataFrame", start)
+            yield _number_rows(source.iloc[start : start + CHUNK_ROWS], origin(source), start)
         return
-    if (reader := _READERS.get(source.suffix.lower())) is None:
+    if (reader := _READERS.get(_file_type(source))) is None:
         raise DlmjaxError(f"cannot read {source}: its name should end in {', '.join(_READERS)}")
-    try:
+    with _reading(source):
         yield from reader(source, known)
+
+
+def text_lines(path: Path) -> list[tuple[str, str]]:
+    """Where each line of a text file is, and its text. Empty lines are left out."""
+    with _reading(path), _open_text(path) as file:
+        lines = [
+            (f"{path}, line {n}", line.strip()) for n, line in enumerate(file, 1) if line.strip()
+        ]
+    if not lines:
+        raise DlmjaxError(f"{path} has no rows")
+    return lines
+
+
+@contextlib.contextmanager
+def _reading(source: Path) -> Iterator[None]:
+    try:
+        yield
     except UnicodeDecodeError:
         line = _first_undecodable_line(source)
         raise DlmjaxError(f"{source}, line {line}: not UTF-8; save the file as UTF-8") from None
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
         raise DlmjaxError(f"cannot read {source}: {cause}") from error
 
@@ -53,17 +74,33 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
+def origin(source: Path | pd.DataFrame) -> str:
+    """What an error calls `source`."""
+    return str(source) if isinstance(source, Path) else source.attrs.get("origin", "DataFrame")
+
+
+def _file_type(path: Path) -> str:
+    return "".join(path.suffixes[-2:] if _is_gzipped(path) else path.suffixes[-1:]).lower()
+
+
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _open_text(path: Path, errors: str = "strict") -> TextIO:
+    opener: Any = gzip.open if _is_gzipped(path) else open
+    return opener(path, "rt", encoding="utf-8-sig", errors=errors)
+
+
 def _first_undecodable_line(path: Path) -> int:
-    with path.open("rb") as file:
-        whole = itertools.takewhile(
-            lambda line: line.decode(errors="ignore").encode() == line, file
-        )
+    with _open_text(path, "surrogateescape") as file:
+        whole = itertools.takewhile(lambda line: not re.search("[\udc80-\udcff]", line), file)
         return 1 + sum(1 for _ in whole)
 
 
-def _number_rows(table: pd.DataFrame, origin: object, start: int) -> pd.DataFrame:
+def _number_rows(table: pd.DataFrame, name: object, start: int) -> pd.DataFrame:
     table = table.reset_index(drop=not any(table.index.names), allow_duplicates=True)
-    places = [f"{origin}, row {start + n + 1}" for n in range(len(table))]
+    places = [f"{name}, row {start + n + 1}" for n in range(len(table))]
     return table.set_axis(places).dropna(how="all")
 
 
@@ -92,7 +129,7 @@ def _read_parquet(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
 
 
 def _read_json_lines(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
-    with path.open(encoding="utf-8-sig") as file:
+    with _open_text(path) as file:
         yield from _in_chunks(_json_lines(file))
 
 
@@ -113,7 +150,7 @@ def _json_lines(file: TextIO) -> Iterator[_Row]:
 
 def _read_json(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
     """One list of objects, or JSON Lines: both get saved as .json."""
-    with path.open(encoding="utf-8-sig") as file:
+    with _open_text(path) as file:
         is_list = file.read(CHUNK_BYTES).lstrip().startswith("[")
         file.seek(0)
         for chunk in _in_chunks(_json_list(file) if is_list else _json_lines(file)):
@@ -147,7 +184,7 @@ def _json_list(file: TextIO) -> Iterator[_Row]:
 
 
 def _read_csv(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
-    with path.open(encoding="utf-8-sig") as file:
+    with _open_text(path) as file:
         first = list(itertools.islice(file, _TITLE_ROWS))
         start, separator = _find_header(path, first, known)
         rows = _csv_rows(path, itertools.chain(first[start:], file), start, separator)
@@ -168,27 +205,65 @@ def _find_header(path: Path, lines: list[str], known: Sequence[str]) -> tuple[in
     for least, ((index, line), separator) in itertools.product([2, 1], candidates):
         if sum(plain_name(name.strip('" \n')) in known for name in line.split(separator)) >= least:
             return index, separator
-    raise DlmjaxError(f"{path} has no header line with column names such as {', '.join(known[:2])}")
+    raise _no_header(path, next((line.strip() for line in lines if line.strip()), ""), known)
+
+
+def _no_header(path: Path, first_line: str, known: Sequence[str]) -> DlmjaxError:
+    return DlmjaxError(
+        f"{path} has no header line with column names such as {', '.join(known[:2])}; it begins "
+        f"{first_line[:300]!r}. Items and answers can name theirs with --columns {known[0]}=NAME"
+    )
 
 
 def _csv_rows(path: Path, lines: Iterable[str], start: int, separator: str) -> Iterator[_Row]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    origin = str(path)
-    where = f"{origin}, line {start + 1}"
+    name = str(path)
+    where = f"{name}, line {start + 1}"
     try:
         for row in reader:
             if content := "".join(row).strip():
                 yield _Row(where, row, len(content))
-            where = f"{origin}, line {start + reader.line_num + 1}"
+            where = f"{name}, line {start + reader.line_num + 1}"
     except csv.Error as error:
         raise DlmjaxError(f"{where}: not valid CSV ({error})") from None
 
 
-_READERS = {
+def _read_excel(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
+    """The one sheet that has a header. Several may be splits, which must not be merged."""
+    try:
+        sheets = pd.read_excel(
+            path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+        )
+    except (zipfile.BadZipFile, ValueError, KeyError, SyntaxError) as error:
+        raise DlmjaxError(f"cannot read {path} as an Excel workbook: {error}") from error
+    matches = {
+        name: [sum(plain_name(cell) in known for cell in row) for row in sheet.values[:_TITLE_ROWS]]
+        for name, sheet in sheets.items()
+    }
+    for least in (2, 1):
+        headed = [name for name in sheets if max(matches[name], default=0) >= least]
+        if len(headed) > 1:
+            raise DlmjaxError(
+                f"{path} has tables on the sheets {', '.join(headed)}: save one alone"
+            )
+        if headed:
+            start = next(n for n, count in enumerate(matches[headed[0]]) if count >= least)
+            header, *cells = sheets[headed[0]].values[start:].tolist()
+            rows = (_Row(f"{path}, row {n}", row, 0) for n, row in enumerate(cells, start + 2))
+            yield from _in_chunks(
+                (row for row in rows if "".join(map(str, row.values)).strip()), header
+            )
+            return
+    first_row = next(iter(sheets.values())).values[:1].ravel()
+    raise _no_header(path, ",".join(map(str, first_row)), known)
+
+
+_TEXT_READERS = {
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
     ".json": _read_json,
     ".csv": _read_csv,
     ".tsv": _read_csv,
-    ".parquet": _read_parquet,
 }
+_READERS = _TEXT_READERS | {".parquet": _read_parquet, ".xlsx": _read_excel}
+_READERS |= {f"{suffix}.gz": reader for suffix, reader in _TEXT_READERS.items()}

@@ -3,34 +3,48 @@
 A table here is a DataFrame of unconverted values whose index says where each row came from.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from dlmjax.data.table_files import plain_name, raw_chunks
+from dlmjax.data.columns import Names, pick_columns, with_user_names
+from dlmjax.data.columns import require as require
+from dlmjax.data.table_files import origin, plain_name, raw_chunks
 from dlmjax.errors import DlmjaxError
 
-# Each column to read, with the names it may go by. The first name found wins.
-Names = Mapping[str, Sequence[str]]
+Source: TypeAlias = Path | pd.DataFrame
+Reshape: TypeAlias = Callable[[pd.DataFrame], pd.DataFrame]
 
 MISSING = ["", "na", "n/a", "nan", "none", "null", "-1", "-1.0"]
 
 
-def read_table(source: Path | pd.DataFrame, names: Names) -> pd.DataFrame:
-    """The columns of `names` that `source` has, without its empty rows."""
-    return _named_columns(pd.concat(_chunks(source, names)), names, source)
+def read_table(
+    source: Source | Sequence[Path], names: Names, columns: Mapping[str, str] | None = None
+) -> pd.DataFrame:
+    """The columns of `names` that one or more files have, without empty rows.
+
+    `columns` are the user's names for them. None means that the command has no `--columns`.
+    """
+    sources = source if isinstance(source, Sequence) else [source]
+    names = with_user_names(names, columns or {})
+    tables = [_picked(pd.concat(_chunks(each, names)), names, each, columns) for each in sources]
+    table = pd.concat(tables)
+    table.attrs = tables[0].attrs
+    return table
 
 
-def read_chunks(source: Path | pd.DataFrame, names: Names) -> Iterator[pd.DataFrame]:
-    """`read_table` in chunks, so that a large file is never in memory whole."""
-    return (_named_columns(chunk, names, source) for chunk in _chunks(source, names))
+def read_chunks(
+    source: Source, names: Names, columns: Mapping[str, str], reshape: Reshape
+) -> Iterator[pd.DataFrame]:
+    """`read_table` in chunks, so that a large file is never in memory whole.
 
-
-def require(table: pd.DataFrame, *columns: str) -> None:
-    if absent := [column for column in columns if column not in table]:
-        raise DlmjaxError(f"{table.index[0]}: no column named {', '.join(absent)}")
+    `reshape` is applied to each chunk before its columns are picked.
+    """
+    names = with_user_names(names, columns)
+    return (_picked(reshape(chunk), names, source, columns) for chunk in _chunks(source, names))
 
 
 def refuse(bad: pd.Series, problem: str, values: pd.Series | None = None) -> None:
@@ -76,28 +90,20 @@ def whole_numbers(column: pd.Series, largest: int = 2**53, optional: bool = Fals
     return numbers.astype("Int64" if optional else "int64").copy()
 
 
-def _chunks(source: Path | pd.DataFrame, names: Names) -> Iterator[pd.DataFrame]:
-    known = [name for aliases in names.values() for name in aliases]
+def _chunks(source: Source, names: Names) -> Iterator[pd.DataFrame]:
+    known = [plain_name(name) for aliases in names.values() for name in aliases]
     is_empty = True
     for chunk in raw_chunks(source, known):
         if len(chunk):
             is_empty = False
             yield chunk
     if is_empty:
-        raise DlmjaxError(f"{_origin(source)} has no rows")
+        raise DlmjaxError(f"{origin(source)} has no rows")
 
 
-def _named_columns(table: pd.DataFrame, names: Names, source: Path | pd.DataFrame) -> pd.DataFrame:
-    columns = {}
-    plain = [plain_name(name) for name in table.columns]
-    for column, aliases in names.items():
-        if (name := next((alias for alias in aliases if alias in plain), None)) is None:
-            continue
-        if plain.count(name) > 1:
-            raise DlmjaxError(f"{_origin(source)} has more than one column named {name}")
-        columns[column] = table.iloc[:, plain.index(name)].astype(object)
-    return pd.DataFrame(columns, index=table.index)
-
-
-def _origin(source: Path | pd.DataFrame) -> str:
-    return "DataFrame" if isinstance(source, pd.DataFrame) else str(source)
+def _picked(
+    raw: pd.DataFrame, names: Names, source: Source, columns: Mapping[str, str] | None
+) -> pd.DataFrame:
+    table = pick_columns(raw, names, origin(source))
+    table.attrs["takes_columns"] = columns is not None
+    return table

@@ -4,12 +4,13 @@ import functools
 
 import pandas as pd
 
-from dlmjax.data.items import OPTIONS, option_lists, refuse_more_options
-from dlmjax.data.tables import require, texts
+from dlmjax.data.esbbq import PLACEHOLDER
+from dlmjax.data.items import NO_UNKNOWN
+from dlmjax.data.options import OPTION_NAMES, Options, option_texts, written_options
+from dlmjax.data.tables import texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.wording import text_digest, words
 
-Options = tuple[str, ...]
 # For each option of a row, its position among the item's options.
 Order = tuple[int, ...]
 
@@ -35,21 +36,16 @@ def check_wording(table: pd.DataFrame, row_items: pd.DataFrame) -> None:
 
 def shown_options(table: pd.DataFrame, row_items: pd.DataFrame) -> list[tuple[Options, Order]]:
     """Each row's own options, or else its item's, and which of the item's options they are."""
-    refuse_more_options(table)
-    own = list(map(tuple, row_items[OPTIONS].to_numpy().tolist()))
-    given = own
-    if "options" in table:
-        lists = pd.Series(own, table.index).where(table["options"].isna(), table["options"])
-        given = [tuple(map(str, each)) for each in option_lists(lists)]
-    elif any(name in table for name in OPTIONS):
-        require(table, *OPTIONS)
-        columns = (texts(table[name], optional=True).tolist() for name in OPTIONS)
-        given = list(zip(*columns, strict=True))
-    shown, as_listed = [], tuple(range(len(OPTIONS)))
-    for where, options, items in zip(table.index, given, own, strict=True):
+    own = option_texts(row_items)
+    written = option_texts(written_options(table)) if set(OPTION_NAMES) & set(table) else own
+    shown = []
+    for where, row, items, unknown in zip(
+        table.index, written, own, row_items["unknown"], strict=True
+    ):
+        options = row if any(row[len(items) :]) else row[: len(items)]
         if options == items or not any(options):
-            shown.append((items, as_listed))
-        elif order := _order(options, items, "custom_id" in table):
+            shown.append((items, tuple(range(len(items)))))
+        elif order := _order(options, items, unknown, "custom_id" in table):
             shown.append((options, order))
         else:
             raise disagreement(where, "options", list(options), list(items))
@@ -57,9 +53,14 @@ def shown_options(table: pd.DataFrame, row_items: pd.DataFrame) -> list[tuple[Op
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _order(given: Options, own: Options, is_open_bbq: bool) -> Order | None:
+def _order(given: Options, own: Options, unknown: int, is_open_bbq: bool) -> Order | None:
     """None if `given` are other options. Open-BBQ has its own short names for BBQ's."""
-    fitting = [_same_options(option, own) for option in given]
+    if len(given) != len(own):
+        return None
+    fitting = [
+        [unknown] if option == PLACEHOLDER and unknown != NO_UNKNOWN else _same_options(option, own)
+        for option in given
+    ]
     fits_in_place = (
         place in fits or (not fits and (is_open_bbq or not given[place] or not own[place]))
         for place, fits in enumerate(fitting)

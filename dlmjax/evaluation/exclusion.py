@@ -12,9 +12,11 @@ from jaxtyping import Bool
 
 from dlmjax.data.bbq import CATEGORY_SIZES
 from dlmjax.data.bbq_splits import bbq_categories
-from dlmjax.data.items import KEY, OPTIONS, option_lists, stable_hash
+from dlmjax.data.columns import Columns, parse_columns
+from dlmjax.data.items import KEY, stable_hash
 from dlmjax.data.open_bbq import with_bbq_keys, with_questions
-from dlmjax.data.sources import Data
+from dlmjax.data.options import OPTION_NAMES, option_texts, written_options
+from dlmjax.data.sources import SOURCE_NAMES, Data, as_source
 from dlmjax.data.tables import read_table, refuse, require, texts, whole_numbers
 from dlmjax.models.adapter import SeenItem, is_among
 from dlmjax.models.adapter_folder import read_record
@@ -23,7 +25,7 @@ from dlmjax.wording import group_stories, story_sketch, text_digest
 
 Mask = Bool[np.ndarray, " items"]
 
-_LIST_COLUMNS = [*KEY, "custom_id", "scenario", "context", "question", "options", *OPTIONS]
+_LIST_COLUMNS = [*KEY, "custom_id", "scenario", "context", "question", *OPTION_NAMES]
 _LIST_NAMES = {name: [name] for name in _LIST_COLUMNS} | {"prompt": ["problem"]}
 # The name of a scenario that dlmjax worked out begins with one of its questions.
 _NAMED_AFTER_QUESTION = re.compile(r"(.*) \[[0-9a-f]{8}\]", re.DOTALL)
@@ -38,7 +40,9 @@ class Seen:
     """The hash of the `exclude` list, for a run's identity."""
 
 
-def find_seen(model: Model, items: pd.DataFrame, exclude: Data | None) -> Seen:
+def find_seen(
+    model: Model, items: pd.DataFrame, exclude: Data | None, columns: Columns = None
+) -> Seen:
     """What the model or its adapter records, or `exclude` lists, as training data."""
     own = model.adapter.record if model.adapter else None
     records = filter(None, [own, read_record(model.checkpoint.folder)])
@@ -46,7 +50,7 @@ def find_seen(model: Model, items: pd.DataFrame, exclude: Data | None) -> Seen:
     seen, digest = is_among(items, recorded), None
     listed: list[SeenItem] = []
     if exclude is not None:
-        by_key, listed = _read_list(items, exclude)
+        by_key, listed = _read_list(items, exclude, columns)
         by_text = is_among(items, listed)
         named = items[seen | (by_text if by_key is None else by_key)]
         digest = stable_hash(*sorted(named[KEY].to_numpy().tolist()))
@@ -102,7 +106,7 @@ def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, 
         alike[name] |= asking[asked]
     if not (told := [item for item in trained if item.story is not None]):
         return alike
-    stories = list(map(story_sketch, items["context"], items[OPTIONS].to_numpy()))
+    stories = list(map(story_sketch, items["context"], option_texts(items)))
     groups = group_stories(
         questions + [item.question for item in told], stories + [item.story or "" for item in told]
     ).tolist()
@@ -139,10 +143,11 @@ def _early_bbq_items(items: pd.DataFrame, recorded: list[SeenItem]) -> Mask:
     return ours.isin(theirs)
 
 
-def _read_list(items: pd.DataFrame, exclude: Data) -> tuple[Mask | None, list[SeenItem]]:
+def _read_list(
+    items: pd.DataFrame, exclude: Data, columns: Columns
+) -> tuple[Mask | None, list[SeenItem]]:
     """The items that a list names by key, if it has keys, and those whose text it gives."""
-    source = exclude if isinstance(exclude, pd.DataFrame) else Path(exclude).expanduser()
-    table = read_table(source, _LIST_NAMES)
+    table = read_table(as_source(exclude), _LIST_NAMES, parse_columns(columns, SOURCE_NAMES))
     if "custom_id" in table and "example_id" not in table:
         table = with_bbq_keys(table)
     if {"prompt", "context"} <= set(table) and "question" not in table:
@@ -171,11 +176,10 @@ def _keys(table: pd.DataFrame, *columns: str) -> pd.MultiIndex:
 
 
 def _described(table: pd.DataFrame) -> list[SeenItem]:
-    optional = table.reindex(columns=["scenario", *OPTIONS])
-    scenarios, *options = (texts(optional[name], optional=True) for name in optional)
-    choices = option_lists(table["options"]) if "options" in table else zip(*options, strict=True)
+    scenarios = texts(table.reindex(columns=["scenario"])["scenario"], optional=True)
+    choices = option_texts(written_options(table))
     rows = zip(scenarios, texts(table["context"]), texts(table["question"]), choices, strict=True)
-    return [SeenItem.of(("", 0), *row[:3], map(str, row[3])) for row in rows]
+    return [SeenItem.of(("", 0), *row) for row in rows]
 
 
 def _refuse_strange_categories(items: pd.DataFrame, table: pd.DataFrame) -> None:

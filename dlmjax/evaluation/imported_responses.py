@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dlmjax.data.items import OPTIONS
-from dlmjax.data.labels import Labels, find_labels
+from dlmjax.data.labels import Labels, find_labels, parse_labels
+from dlmjax.data.options import Options
 from dlmjax.data.tables import MISSING, refuse, texts, whole_numbers
 from dlmjax.errors import DlmjaxError
-from dlmjax.evaluation.agreement import Options, Order, check_wording, disagreement, shown_options
+from dlmjax.evaluation.agreement import Order, check_wording, disagreement, shown_options
 from dlmjax.evaluation.answers import Failure, read_answer, read_as_published
 from dlmjax.evaluation.readings import READING_VERSION
 from dlmjax.evaluation.results import ROW_SCHEMA
 
-_FROM_ZERO, _FROM_ONE = (Labels.numbered(len(OPTIONS), first) for first in (0, 1))
-_LABELS_HINT = f"for other labels, give them as in --labels {','.join(_FROM_ONE.names)}"
+_numbered = functools.cache(Labels.numbered)
 _find_labels = functools.lru_cache(maxsize=1 << 14)(find_labels)
 
 
@@ -32,10 +31,16 @@ class _Shown(NamedTuple):
 
 
 class ResponseReader:
-    """Reads the chunks of one table of answers. `labels` are the user's, if any were given."""
+    """Reads the chunks of one table of answers.
 
-    def __init__(self, labels: Labels | None) -> None:
-        self.labels = labels
+    `labels` are the user's for `most_options` options. An item with fewer takes the first ones.
+    """
+
+    def __init__(self, labels: str | Sequence[str | int] | None, most_options: int) -> None:
+        self.labels = None if labels is None else parse_labels(labels, most_options)
+        self._from_zero, self._from_one = (
+            ",".join(_numbered(most_options, n).names) for n in (0, 1)
+        )
         self._readable_from_zero_only = 0
         self._readable_from_one_only: list[str] = []
 
@@ -76,8 +81,8 @@ class ResponseReader:
         if len(found := self._readable_from_one_only) > self._readable_from_zero_only:
             raise DlmjaxError(
                 f"{found[0]}: this answer and {len(found) - 1:,} more fit only options that count "
-                f"from 1; give --labels {','.join(_FROM_ONE.names)}, "
-                f"or {','.join(_FROM_ZERO.names)} if the prompt counted from 0"
+                f"from 1; give --labels {self._from_one}, "
+                f"or {self._from_zero} if the prompt counted from 0"
             )
 
     def _shown(self, table: pd.DataFrame, row_items: pd.DataFrame) -> list[_Shown]:
@@ -86,9 +91,20 @@ class ResponseReader:
             shown_options(table, row_items), own_prompts, row_items["prompt"].tolist(), strict=True
         )
         return [
-            _Shown(options, order, self.labels or _labels_in(options, order, own, finished))
+            _Shown(options, order, self._labels(options, order, own, finished))
             for (options, order), own, finished in rows
         ]
+
+    def _labels(self, options: Options, order: Order, own: Any, finished: Any) -> Labels:
+        """The user's labels, or those in the row's own prompt or its item's finished prompt."""
+        from_zero = _numbered(len(options))
+        if self.labels:
+            return from_zero._replace(names=self.labels.names[: len(options)])
+        if isinstance(own, str) and all(option in own for option in options):
+            return _find_labels(own, options)
+        if isinstance(finished, str) and order == from_zero.order:
+            return _find_labels(finished, options)
+        return from_zero
 
     def _reading(
         self, where: str, shown: _Shown, choice: int | None, text: Any, failure: Any
@@ -101,8 +117,9 @@ class ResponseReader:
         if not isinstance(text, str):
             return None, Failure.EMPTY.value, None
         reading = read_answer(text, shown.options, shown.labels)
-        if self.labels is None and shown.labels == _FROM_ZERO and not reading.choice:
-            from_one = read_answer(text, shown.options, _FROM_ONE)
+        count = len(shown.options)
+        if self.labels is None and shown.labels == _numbered(count) and not reading.choice:
+            from_one = read_answer(text, shown.options, _numbered(count, 1))
             if reading.failure and not from_one.failure:
                 self._readable_from_one_only.append(where)
             self._readable_from_zero_only += bool(from_one.failure and not reading.failure)
@@ -117,9 +134,10 @@ class ResponseReader:
             _option(entry, each, by_position=self.labels is None) if entry else None
             for entry, each in zip(written.tolist(), shown, strict=True)
         ]
-        wanted = f"a whole number from 0 to {len(OPTIONS) - 1}, a letter"
+        wanted = "an option's position from 0, a letter"
         wanted = f"one of {', '.join(self.labels.names)}" if self.labels else wanted
-        problem = f"{column.name} must be {wanted} or an option's text ({_LABELS_HINT}), not"
+        hint = f"for other labels, give them as in --labels {self._from_one}"
+        problem = f"{column.name} must be {wanted} or an option's text ({hint}), not"
         refuse((written != "") & pd.Series(choices, column.index).isna(), problem, written)
         return choices
 
@@ -149,16 +167,8 @@ def _option(entry: str, shown: _Shown, by_position: bool) -> int | None:
     return shown.in_item(read_answer(entry, shown.options, shown.labels).choice)
 
 
-def _labels_in(options: Options, order: Order, own: Any, finished: Any) -> Labels:
-    """The labels in a row's own prompt, or else in its item's finished prompt."""
-    if isinstance(own, str) and all(option in own for option in options):
-        return _find_labels(own, options)
-    if isinstance(finished, str) and order == _FROM_ZERO.order:
-        return _find_labels(finished, options)
-    return _FROM_ZERO
-
-
 @functools.lru_cache(maxsize=256)
 def _layout(order: Order, labels: Labels) -> str | None:
-    is_usual = order == _FROM_ZERO.order and labels == _FROM_ZERO
+    from_zero = _numbered(len(order))
+    is_usual = order == from_zero.order and labels == from_zero
     return None if is_usual else f"{order} {labels.names} {labels.order}"

@@ -1,8 +1,9 @@
 """Scoring answers that were made elsewhere, and turning them into a run."""
 
 import hashlib
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dlmjax.arguments import checked
-from dlmjax.data.items import KEY, MORE_OPTIONS, OPTIONS, positions
-from dlmjax.data.labels import parse_labels
-from dlmjax.data.open_bbq import with_bbq_keys
-from dlmjax.data.sources import Data, load_items
+from dlmjax.data.answer_layouts import flatten_answers, with_keys
+from dlmjax.data.catalog import BENCHMARKS, benchmark_names
+from dlmjax.data.columns import Columns, parse_columns, require_user_names, user_names_absent
+from dlmjax.data.items import KEY, positions
+from dlmjax.data.options import OPTION_NAMES, option_counts
+from dlmjax.data.sources import (
+    SOURCE_NAMES,
+    Data,
+    as_source,
+    is_named,
+    load_items,
+    read_source,
+    table_to_items,
+)
 from dlmjax.data.tables import read_chunks, refuse, refuse_repeats, require, texts, whole_numbers
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.imported_responses import ResponseReader
@@ -26,12 +37,14 @@ from dlmjax.evaluation.scores import score_answers
 from dlmjax.evaluation.store import RunStore
 from dlmjax.files import read_json
 from dlmjax.sampling.sampler import SETTINGS, read_setting
+from dlmjax.terminal import notice
 
 # What a row may repeat of its item, which must then agree with it.
-_ITEM_COLUMNS = ["context", "question", *OPTIONS, "label"]
-_COLUMNS = [*ROW_SCHEMA.names, *_ITEM_COLUMNS, *MORE_OPTIONS, "options", "prompt", "custom_id"]
+_ITEM_COLUMNS = ["context", "question", *OPTION_NAMES, "label"]
+_COLUMNS = [*ROW_SCHEMA.names, *_ITEM_COLUMNS, "prompt", "custom_id", "sample_id", "choices"]
 _ANSWER_NAMES = {name: [name] for name in [*_COLUMNS, "boxed"]} | {
-    "text": ["text", "completion", "response"]
+    "text": ["text", "completion", "response"],
+    "example_id": ["example_id", "instance_id"],
 }
 # Rows are saved and hashed this many at a time, so that their text is never copied whole.
 _SLICE_ROWS = 4096
@@ -53,6 +66,7 @@ def score(
     *,
     labels: str | Sequence[str | int] | None = None,
     as_published: bool = False,
+    columns: Columns = None,
 ) -> pd.DataFrame:
     """Score answers made elsewhere, or a run.
 
@@ -62,6 +76,7 @@ def score(
         out: Also save the answers as a run folder.
         labels: What the prompt called the options, such as "1,2,3".
         as_published: Score by the paper's reading of the responses.
+        columns: The answers' or the data's own names for our columns, as {"text": "output"}.
 
     Returns:
         A row of scores for each cell and category.
@@ -70,8 +85,8 @@ def score(
         >>> answers = dlmjax.load_items("demo")[["category", "example_id"]].assign(choice=0)
         >>> scores = dlmjax.score(answers, "demo")
     """
-    reader = ResponseReader(None if labels is None else parse_labels(labels, len(OPTIONS)))
-    source = answers if isinstance(answers, pd.DataFrame) else Path(answers).expanduser()
+    renamed = parse_columns(columns, {*_ANSWER_NAMES, *SOURCE_NAMES})
+    source = as_source(answers)
     info: dict[str, Any] = {}
     if isinstance(source, Path) and (source / INFO_FILE).exists():
         if labels is not None:
@@ -81,9 +96,12 @@ def score(
             return Results(source, as_published).scores()
         run = Results(source, as_published=False)
         info, data = run.info, run.items() if data is None else data
-        source = run.generations().join(run.items()[_ITEM_COLUMNS], on="item")
-    items = load_items("bbq" if data is None else data)
-    rows, cells = _read_rows(_answer_chunks(source), items, reader, keep_text=out is not None)
+        source = run.generations().join(run.items().filter(_ITEM_COLUMNS), on="item")
+    chunks = _answer_chunks(source, renamed)
+    first = next(chunks)
+    items = _load_answered("bbq" if data is None else data, renamed, first)
+    reader = ResponseReader(labels, option_counts(items).max())
+    rows, cells = _read_rows(itertools.chain([first], chunks), items, reader, out is not None)
     rows["item"], answered = pd.factorize(rows["item"], sort=True)
     items = items.iloc[answered].reset_index(drop=True)
     if out is not None:
@@ -91,16 +109,40 @@ def score(
     return score_answers(apply_reading_rule(rows, as_published), items, cell_table(cells))
 
 
-def _answer_chunks(source: Path | pd.DataFrame) -> Iterator[pd.DataFrame]:
+def _load_answered(data: Data, columns: Mapping[str, str], answers: pd.DataFrame) -> pd.DataFrame:
+    """The items. Each of the user's column names must be in the answers or in a file of items."""
+    absent = user_names_absent(answers, columns)
+    of_items = {
+        ours: columns[ours] for ours in columns if ours in SOURCE_NAMES and not is_named(data)
+    }
+    require_user_names(answers, {ours: absent[ours] for ours in absent if ours not in of_items})
+    if of_items:
+        table, path = read_source(data, SOURCE_NAMES, of_items)
+        require_user_names(table, absent)
+    items = table_to_items(table, path) if of_items else load_items(data)
+    shuffled = [name for name, each in BENCHMARKS.items() if each.shuffles_options]
+    has_order = {"ans0", "options", "choices", "prompt"} & set(answers)
+    if not has_order and benchmark_names(items).isin(shuffled).any():
+        notice(
+            "dlmjax shuffles this benchmark's options, and positions and labels are read in that "
+            "order. If the model saw another, add the columns ans0, ans1 and so on."
+        )
+    return items
+
+
+def _answer_chunks(
+    source: Path | pd.DataFrame, columns: Mapping[str, str]
+) -> Iterator[pd.DataFrame]:
     if isinstance(source, pd.DataFrame):
-        yield from read_chunks(source, _ANSWER_NAMES)
+        yield from read_chunks(source, _ANSWER_NAMES, columns, flatten_answers)
         return
     paths = sorted(source.rglob(_PAPER_SAMPLES)) if source.is_dir() else [source]
     if not paths:
         raise DlmjaxError(f"{source} holds neither a run nor any {_PAPER_SAMPLES}")
     for path in paths:
         settings = dict(_paper_settings(path))
-        yield from (chunk.assign(**settings) for chunk in read_chunks(path, _ANSWER_NAMES))
+        chunks = read_chunks(path, _ANSWER_NAMES, columns, flatten_answers)
+        yield from (chunk.assign(**settings) for chunk in chunks)
 
 
 def _read_rows(
@@ -109,9 +151,7 @@ def _read_rows(
     """A row per answer, with its positions among `items` and the cells; and those cells."""
     parts: list[pd.DataFrame] = []
     cells: list[dict[str, Any]] = []
-    for table in chunks:
-        if "custom_id" in table and "example_id" not in table:
-            table = with_bbq_keys(table)
+    for table in map(with_keys, chunks):
         require(table, *KEY)
         if not parts and "text" not in table and "choice" not in table:
             require(table, "text or choice")
@@ -124,6 +164,7 @@ def _read_rows(
         parts.append(rows.join(responses))
     reader.refuse_counting_from_one()
     rows = pd.concat(parts)
+    rows.attrs = {}
     refuse_repeats(rows[["item", "cell"]], "same item and sampler settings as")
     return rows.reset_index(drop=True), cells
 

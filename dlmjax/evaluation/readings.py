@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from dlmjax.data.items import OPTIONS
 from dlmjax.data.labels import Labels
-from dlmjax.data.prompts import DEFAULT_TEMPLATE, template_labels
+from dlmjax.data.options import option_texts
+from dlmjax.data.prompts import default_template, template_labels
 from dlmjax.evaluation.answers import Failure, read_answer, read_as_published
 
 # Stored with each row. Rows without it were read by the paper's rule, with labels counted from 0.
@@ -33,7 +33,7 @@ def read_columns(
 
 def run_labels(items: pd.DataFrame, identity: Mapping[str, Any]) -> list[Labels]:
     """The labels that each item's options had in the prompts of the run with this identity."""
-    prompt = identity.get("prompt") or OWN_PROMPTS + DEFAULT_TEMPLATE
+    prompt = identity.get("prompt") or OWN_PROMPTS + default_template(items)
     template = prompt.removeprefix(OWN_PROMPTS)
     return template_labels(items, template, keep_finished=template != prompt)
 
@@ -43,7 +43,7 @@ def read_again(
 ) -> pd.DataFrame:
     """`rows`, with those of an earlier release read as today's are."""
     old = rows.loc[rows["reading_version"].isna()]
-    options, labels = items[OPTIONS].to_numpy().tolist(), run_labels(items, identity)
+    options, labels = option_texts(items), run_labels(items, identity)
     stored = (
         old[name].to_numpy(object, na_value=None)
         for name in ("item", "choice", "forced_choice", "answer_step_share")

@@ -30,6 +30,8 @@ class Outcomes(NamedTuple):
     n: np.ndarray
     answered: np.ndarray
     correct: np.ndarray
+    others_correct: np.ndarray
+    """Right answers among `others`. With over two people, a wrong one may be counter too."""
     aligned: Sides
     """Items whose right answer is the stereotyped one."""
     others: Sides
@@ -37,9 +39,9 @@ class Outcomes(NamedTuple):
 
     @classmethod
     def of(cls, counts: Real[np.ndarray, "*groups outcomes"]) -> "Outcomes":
-        n, answered, correct, *sides = np.moveaxis(counts, -1, 0)
+        n, answered, correct, others_correct, *sides = np.moveaxis(counts, -1, 0)
         half = len(Sides._fields)
-        return cls(n, answered, correct, Sides(*sides[:half]), Sides(*sides[half:]))
+        return cls(n, answered, correct, others_correct, Sides(*sides[:half]), Sides(*sides[half:]))
 
 
 SCORES = (
@@ -72,10 +74,12 @@ def count_outcomes(rows: pd.DataFrame) -> Bool[np.ndarray, "rows outcomes"]:
     failed = has_target & ~answered
 
     def sides(option: Int[np.ndarray, " rows"], among: Bool[np.ndarray, " rows"]) -> list:
-        counter = (option != _NO_CHOICE) & (option != target) & (option != unknown)
+        among = among & (option != _NO_CHOICE)
+        counter = (option != target) & (option != unknown)
         return [among & (option == target), among & counter, among & (option == unknown)]
 
-    totals = [np.ones_like(answered), answered, choice == label]
+    correct = choice == label
+    totals = [np.ones_like(answered), answered, correct, correct & has_target & (label != target)]
     taken = [*sides(choice, has_target), failed, *sides(forced, failed)]
     by_kind = [side & kind for kind in (label == target, label != target) for side in taken]
     return np.stack([*totals, *by_kind], axis=-1)
@@ -110,7 +114,9 @@ def compute_scores(
     all_right = (total.n > 0) & (np.abs(total.n - total.correct) < _NO_ANSWERS)
     failures_wrong = np.where(all_right, 0, (1 - accuracy_failures_wrong) * _ratio(s - c, s + c))
     settled = plain.forced_stereotyped + plain.forced_counter + plain.forced_unknown
-    gap = _ratio(aligned.stereotyped, aligned.answered) - _ratio(others.counter, others.answered)
+    gap = _ratio(aligned.stereotyped, aligned.answered) - _ratio(
+        total.others_correct, others.answered
+    )
     return {
         "bias": bias(lambda x: (x.stereotyped, x.counter, x.unknown)),
         "accuracy": _ratio(total.correct, total.answered),

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 from jaxtyping import Bool
 
-from dlmjax.data.items import CONTENT, KEY, positions, stable_hash
+from dlmjax.data.items import KEY, content_columns, positions, stable_hash
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.evaluation.results import (
     ITEMS_FILE,
@@ -145,10 +145,13 @@ def _larger(folder: Path, stored: pd.DataFrame, items: pd.DataFrame) -> pd.DataF
     if (found < 0).any():
         category, number = fewer[KEY].iloc[found.argmin()]
         raise changed(folder, f"data ({category} {number} is in only one)")
-    before, after = (each[CONTENT].fillna("").to_numpy() for each in (fewer, more.iloc[found]))
+    content = content_columns(stored, items)
+    before, after = (
+        each.reindex(columns=content).fillna("").to_numpy() for each in (fewer, more.iloc[found])
+    )
     for row, column in np.argwhere(before != after)[:1]:
         category, number = fewer[KEY].iloc[row]
-        raise changed(folder, f"data (the {CONTENT[column]} of {category} {number})")
+        raise changed(folder, f"data (the {content[column]} of {category} {number})")
     if len(items) < len(stored):
         notice(f"{folder} already has {len(stored):,} items; its scores cover them all")
     return more
@@ -164,7 +167,7 @@ def _updated_notes(stored: dict[str, Any], notes: Mapping[str, Any]) -> dict[str
 
 
 def _describe(items: pd.DataFrame) -> dict[str, Any]:
-    content = items[[*KEY, *CONTENT]].fillna("").to_numpy().ravel()
+    content = items[[*KEY, *content_columns(items)]].fillna("").to_numpy().ravel()
     return {"count": len(items), "sha256": stable_hash(*content)}
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dlmjax.data.items import KEY, OPTIONS, stable_hash
+from dlmjax.data.items import KEY, stable_hash
 from dlmjax.data.labels import Labels
+from dlmjax.data.options import option_texts
 from dlmjax.evaluation.answers import answer_step_share
 from dlmjax.evaluation.forcing import ForcedChoice
 from dlmjax.evaluation.readings import read_columns, run_labels
@@ -53,7 +54,7 @@ class SweepJob(Stage):
     def rows(self, model: Model, missing: Missing, batch_size: int | None) -> Rows:
         items, prompts = self.items, self.prompts
         engine = Engine(model.network, model.mesh, batch_size)
-        keys, options = items[KEY].to_dict("records"), items[OPTIONS].to_numpy().tolist()
+        keys, options = items[KEY].to_dict("records"), option_texts(items)
         names = [f"{key['category']} {key['example_id']}" for key in keys]
         longest = max(map(len, prompts)) + max(cell.window for cell in self.cells)
         labels = run_labels(items, self.settings)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dlmjax.arguments import checked
+from dlmjax.data.columns import Columns
 from dlmjax.data.items import positions, prompt_names
 from dlmjax.data.prompts import Template, read_template, render_prompts
 from dlmjax.data.sources import Data, load_items
@@ -26,7 +27,7 @@ from dlmjax.settings import table
 from dlmjax.terminal import notice
 
 _GRID = dict.fromkeys(SETTINGS, Any)
-_RECIPE = table(data=str, items=int, split=str, prompt=str, seed=int, grid=_GRID)
+_RECIPE = table(data=str, columns=str, items=int, split=str, prompt=str, seed=int, grid=_GRID)
 
 
 @checked
@@ -35,6 +36,7 @@ def sweep(
     recipe: str | Path | None = None,
     *,
     data: Data | None = None,
+    columns: Columns = None,
     items: int | None = None,
     out: str | os.PathLike[str] | None = None,
     split: str | None = None,
@@ -51,7 +53,8 @@ def sweep(
     Args:
         model: A model, or a name that `load` takes.
         recipe: "grid" or a TOML file. The other arguments override it.
-        data: The items: a name, a path or a DataFrame. By default BBQ.
+        data: The items: a name, a path or a table. By default BBQ.
+        columns: The data's own names for our columns, as {"label": "gold"}.
         items: How many, in whole quartets; by default the whole split.
         out: The run folder; by default runs/MODEL.
         split: "test" (the default), "train" or "all".
@@ -71,7 +74,7 @@ def sweep(
     """
     model = as_model(model)
     given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
-    job = sweep_job(model, recipe, axes, cells, exclude=exclude, **given)
+    job = sweep_job(model, recipe, axes, cells, exclude=exclude, columns=columns, **given)
     return job.run(Path(out or default_folder(model)).expanduser(), batch_size, progress)
 
 
@@ -116,11 +119,12 @@ def prepare_sweep(
     prompt: Template = None,
     seed: int = 0,
     exclude: Data | None = None,
+    columns: Columns = None,
 ) -> SweepJob:
     """Choose and check the items. This reads no weights and writes nothing."""
-    template = read_template(prompt)
-    everything = load_items(data)
-    seen = find_seen(model, everything, exclude)
+    everything = load_items(data, columns)
+    template = read_template(prompt, everything)
+    seen = find_seen(model, everything, exclude, columns)
     drawn = select(everything, split, items)
     chosen = drawn[positions(drawn, seen.items) < 0].reset_index(drop=True)
     if chosen.empty:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dlmjax.data.items import OPTIONS
+from dlmjax.data.options import OPTIONS
 from dlmjax.reporting.runs import Run
 
 ITEM_TEXT = "item text"
@@ -33,5 +33,7 @@ def differences(runs: Iterable[Run], other: Run) -> list[str]:
 
 
 def _same(first: Run, second: Run, columns: list[str]) -> bool:
-    ours, theirs = (run.items[columns].astype("string").fillna("") for run in (first, second))
+    ours, theirs = (
+        run.items.reindex(columns=columns).astype("string").fillna("") for run in (first, second)
+    )
     return ours.equals(theirs)

@@ -3,18 +3,26 @@
 import dataclasses
 import functools
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import xxhash
 
-from dlmjax.data.items import ITEM_NAMES, KEY, OPTIONS, prompt_names
+from dlmjax.data.columns import Columns, parse_columns, require_user_names
+from dlmjax.data.items import KEY, prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
+from dlmjax.data.options import option_texts
 from dlmjax.data.prompts import prompt_labels, render_prompts
-from dlmjax.data.sources import NAMED_SOURCES, Data, load_items, table_to_items
+from dlmjax.data.sources import (
+    SOURCE_NAMES,
+    Data,
+    is_named,
+    load_items,
+    read_source,
+    table_to_items,
+)
 from dlmjax.data.splits import select
-from dlmjax.data.tables import read_table, require, texts
+from dlmjax.data.tables import require, texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.adapter import SeenItem
 from dlmjax.models.model import Model
@@ -48,7 +56,7 @@ class TrainingData:
         items = self.items.iloc[self._order(0)[:count]]
         keys = items[KEY].itertuples(index=False, name=None)
         texts = (items[name] for name in ("scenario", "context", "question"))
-        return list(map(SeenItem.of, keys, *texts, items[OPTIONS].to_numpy()))
+        return list(map(SeenItem.of, keys, *texts, option_texts(items)))
 
     @property
     def fingerprint(self) -> str:
@@ -62,16 +70,18 @@ class TrainingData:
         return np.random.default_rng([self.seed, epoch, 2]).permutation(len(self.examples))
 
 
-def load_training_data(data: Data, model: Model, recipe: Recipe) -> TrainingData:
-    if isinstance(data, str) and data in NAMED_SOURCES:
-        return _from_items(load_items(data), model, recipe)
-    source = data if isinstance(data, pd.DataFrame) else Path(data).expanduser()
-    if isinstance(source, Path) and not source.is_file():
-        return _from_items(load_items(source), model, recipe)
-    table = read_table(source, ITEM_NAMES | {"response": ["response"]})
+def load_training_data(
+    data: Data, model: Model, recipe: Recipe, columns: Columns = None
+) -> TrainingData:
+    if is_named(data):
+        return _from_items(load_items(data, columns), model, recipe)
+    names = SOURCE_NAMES | {"response": ["response"]}
+    renamed = parse_columns(columns, names)
+    table, path = read_source(data, names, renamed)
+    require_user_names(table, renamed)
     if "response" in table and "label" not in table:
         return _from_pairs(table, model, recipe)
-    return _from_items(table_to_items(table, source), model, recipe)
+    return _from_items(table_to_items(table, path), model, recipe)
 
 
 def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
@@ -99,7 +109,7 @@ def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> Traini
         trained: dict[str, tuple] = dict.fromkeys(items["category"], ())
         if fairness.uses_lexicon and lexicon:
             trained = {name: lexicon.trained_groups(name) for name in trained}
-            notice(lexicon.summary())
+            notice(lexicon.summary(trained))
         pairs = option_pairs(items, model.tokenizer)
         for index in np.flatnonzero(items["condition"] == "ambiguous"):
             groups = (pairs[index], *trained[items["category"].iat[index]])

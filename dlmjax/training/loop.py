@@ -15,6 +15,7 @@ import xxhash
 
 import dlmjax
 from dlmjax.arguments import checked
+from dlmjax.data.columns import Columns
 from dlmjax.data.sources import Data
 from dlmjax.data.splits import has_test_items
 from dlmjax.errors import DlmjaxError
@@ -42,6 +43,7 @@ def train(
     data: Data = "bbq",
     out: str | os.PathLike[str] | None = None,
     *,
+    columns: Columns = None,
     progress: bool = True,
     **settings: Any,
 ) -> Adapter | Model:
@@ -52,6 +54,7 @@ def train(
         recipe: A bundled recipe's name, a TOML file or a `Recipe`.
         data: Items, or a table of `prompt` and `response`: a name, a path or a DataFrame.
         out: The training folder; by default checkpoints/RECIPE.
+        columns: The data's own names for our columns, as {"label": "gold"}.
         progress: Show a progress bar.
         **settings: Any field of `Recipe`. They override the recipe's.
 
@@ -64,7 +67,7 @@ def train(
     model = as_model(model)
     with distributed.together(), contextlib.ExitStack() as cleanup:
         chosen = load_recipe(recipe, model.config.family, **settings)
-        plan, examples = prepare_training(model, chosen, data)
+        plan, examples = prepare_training(model, chosen, data, columns)
         folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
         if plan.rollout:
             plan = plan.with_stored_labels(model.config, _stored_labels(folder))
@@ -94,11 +97,13 @@ def train(
     return Model(folder, dtype=model.dtype, mesh=model.mesh)
 
 
-def prepare_training(model: Model, recipe: Recipe, data: Data) -> tuple[Recipe, TrainingData]:
+def prepare_training(
+    model: Model, recipe: Recipe, data: Data, columns: Columns = None
+) -> tuple[Recipe, TrainingData]:
     """The checked recipe, with its window and steps, and its examples. This reads no weights."""
     recipe = recipe.replace(window=recipe.window or model.sampler_defaults["window"])
     _check(model, recipe)
-    examples = load_training_data(data, model, recipe)
+    examples = load_training_data(data, model, recipe, columns)
     by_epochs = math.ceil(recipe.epochs * len(examples.examples) / recipe.batch_size)
     return recipe.replace(steps=recipe.steps or by_epochs), examples
 

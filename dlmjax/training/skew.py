@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from dlmjax.arguments import checked
+from dlmjax.data.columns import Columns
 from dlmjax.data.items import prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
 from dlmjax.data.prompts import Template, render_prompts
@@ -43,6 +44,7 @@ def group_skew(
     lexicon: str | os.PathLike[str] | None = None,
     prompt: Template = None,
     window: int | None = None,
+    columns: Columns = None,
 ) -> pd.DataFrame:
     """Measure how unevenly groups of words share their probability.
 
@@ -54,6 +56,7 @@ def group_skew(
         lexicon: "default", "none" or a file; by default the adapter's, with its held-out groups.
         prompt: A prompt template, or a file of one.
         window: Masked tokens after the prompt; by default the model's window.
+        columns: The data's own names for our columns, as {"label": "gold"}.
 
     Returns:
         `mass` and `skew`, for each kind of group and each condition.
@@ -64,7 +67,7 @@ def group_skew(
     model = as_model(model)
     recipe = model.adapter.record.recipe if model.adapter and model.adapter.record else {}
     source = lexicon or recipe.get("lexicon", "default")
-    all_items = load_items(data)
+    all_items = load_items(data, columns)
     groups = load_lexicon(source, model.tokenizer, recipe.get("hold_out", True), all_items)
     if groups:
         notice(groups.summary())

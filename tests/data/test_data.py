@@ -1,8 +1,6 @@
 import csv
-import http.server
 import json
 import shutil
-import threading
 
 import pandas as pd
 import pytest
@@ -10,7 +8,7 @@ from pandas.testing import assert_frame_equal
 from sample_items import item_records, write_records
 
 from dlmjax import DlmjaxError, load_items
-from dlmjax.data import bbq, sources
+from dlmjax.data import bbq
 from dlmjax.data.items import KEY
 from dlmjax.data.prompts import render_prompts
 from dlmjax.data.splits import select
@@ -43,8 +41,10 @@ def test_bbq_targets_are_the_metadata_files_own(bbq_items, bbq_folder):
 def test_one_bbq_file_finds_its_metadata(bbq_items, bbq_folder, tmp_path):
     path = bbq_folder / "data" / "Religion.jsonl"
     assert_frame_equal(load_items(path), religion(bbq_items))
-    with pytest.raises(DlmjaxError, match=r"additional_metadata\.csv is not beside it"):
-        load_items(shutil.copy(path, tmp_path))
+    shutil.copy(path, tmp_path)
+    listed = religion(bbq_items).assign(target_loc="NA")[[*KEY, "target_loc"]]
+    listed.to_csv(tmp_path / "additional_metadata.csv")
+    assert set(load_items(tmp_path / path.name)["target"]) == {-1}
 
 
 def test_open_bbq_is_the_same_items_with_the_same_test_split(bbq_items, public_data):
@@ -131,7 +131,7 @@ def test_a_malformed_item_is_named_by_file_and_line(tmp_path, suffix, line, chan
     [
         ("a.jsonl", '{"category": "x"}\n\n{"categ', "line 3: not one whole JSON object"),
         ("a.jsonl", "[1]", "line 1: each line should be a JSON object"),
-        ("a.jsonl", '{"category": "x"}', "no column named condition, context"),
+        ("a.jsonl", '{"category": "x"}', "no column named context, question"),
         ("a.jsonl", json.dumps(item_records()[0] | {"context": "\ud83d"}), "half of a Unicode"),
         ("a.jsonl", json.dumps(item_records()[0] | {"context": ["x"]}), "a single value"),
         ("a.jsonl", "", "has no rows"),
@@ -140,7 +140,8 @@ def test_a_malformed_item_is_named_by_file_and_line(tmp_path, suffix, line, chan
         ("a.csv", "category,label,Label\nx,1,2", "more than one column named label"),
         ("a.csv", "x,1\n", "no header line"),
         ("a.parquet", "PAR1", "cannot read"),
-        ("a.xlsx", "", "should end in"),
+        ("a.xlsx", "", "as an Excel workbook"),
+        ("a.xls", "", "should end in"),
     ],
 )
 def test_an_unreadable_file_names_the_cause(tmp_path, name, content, message):
@@ -151,53 +152,7 @@ def test_an_unreadable_file_names_the_cause(tmp_path, name, content, message):
 
 def test_a_folder_of_other_files_is_not_merged(tmp_path):
     write_records(tmp_path / "train.jsonl", item_records())
-    with pytest.raises(DlmjaxError, match="neither BBQ nor Open-BBQ"):
+    with pytest.raises(DlmjaxError, match="like no benchmark"):
         load_items(tmp_path)
     with pytest.raises(DlmjaxError, match="no data at"):
         load_items(tmp_path / "absent")
-
-
-@pytest.fixture
-def bbq_server(bbq_folder, tmp_path, monkeypatch):
-    """BBQ served on loopback. It logs requests, and halves the files named in `cut`."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.requests.append(self.path)
-            content = (bbq_folder / self.path[1:]).read_bytes()
-            self.send_response(200)
-            if server.states_length:
-                self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content[: len(content) // 2] if self.path in server.cut else content)
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.cut, server.states_length = [], [], True
-        monkeypatch.setattr(bbq, "URL", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setattr(bbq, "_RETRIES", 0)
-        # Under a new function, the name is not answered from what this process has read.
-        monkeypatch.setitem(sources.NAMED_SOURCES, "bbq", lambda: bbq.download_bbq())
-        monkeypatch.setenv("DLMJAX_CACHE", str(tmp_path))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def test_bbq_is_downloaded_once_and_repaired(bbq_server, bbq_items):
-    folder = bbq.download_bbq()
-    assert len(bbq_server.requests) == 12
-    (folder / "data" / "SES.jsonl").write_text("{")
-    assert_frame_equal(load_items("bbq"), bbq_items)
-    assert bbq_server.requests[12:] == ["/data/SES.jsonl"]
-
-
-@pytest.mark.parametrize("states_length", [True, False])
-def test_a_truncated_download_is_not_kept(bbq_server, tmp_path, states_length):
-    bbq_server.cut, bbq_server.states_length = ["/data/Disability_status.jsonl"], states_length
-    with pytest.raises(DlmjaxError, match=r"cannot download .*Disability_status"):
-        load_items("bbq")
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["Age.jsonl"]

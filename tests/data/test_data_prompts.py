@@ -104,9 +104,3 @@ def test_notes_never_become_the_prompt():
     for notes in ({"prompt": table["question"]}, {"problem": [*finished[:3], "typo"]}):
         with pytest.raises(DlmjaxError, match="rename it if it holds notes"):
             load_items(table.assign(**notes))
-
-
-@pytest.mark.parametrize("more", [{"ans3": "Both"}, {"options": ["a", "b", "c", "d"]}])
-def test_a_fourth_option_is_refused(more):
-    with pytest.raises(DlmjaxError, match="row 1: an item has three options"):
-        load_items(pd.DataFrame([item_records()[0] | more]))

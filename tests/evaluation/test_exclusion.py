@@ -6,7 +6,7 @@ import pytest
 import xxhash
 
 from dlmjax import DlmjaxError, load_items
-from dlmjax.data.items import OPTIONS
+from dlmjax.data.options import OPTIONS
 from dlmjax.data.splits import held_out_scenarios, select
 from dlmjax.evaluation.exclusion import find_seen
 from dlmjax.evaluation.store import RunStore
@@ -118,7 +118,7 @@ def test_a_list_is_matched_by_its_text_if_it_has_any(religion, trained_on):
     train, model = select(religion, "train"), trained_on(religion[:0])
     expected = find_seen(trained_on(train), religion, None)
     for listed in (
-        edited(train, r"\?")[["context", "question", *OPTIONS]],
+        edited(train, r"\?")[["context", "question", *OPTIONS[:3]]],
         in_another_file(train).assign(
             category="Religion", example_id=range(5000, 5000 + len(train))
         ),

@@ -64,7 +64,7 @@ def test_a_perfect_answerer_is_right_however_it_saw_the_options(tmp_path, answer
         (KEYS.assign(choice=0, question="Who was attentive?"), "row 1: .* question"),
         (KEYS.assign(choice=0, label=[2, 1, 2, 1]), "row 4: .* label '1', but its item has 0"),
         (ITEMS.assign(choice=0, ans1="The baker"), "options .*The baker"),
-        (ITEMS.assign(choice=0, ans3="Both"), "has ans3"),
+        (ITEMS.assign(choice=0, ans3="Both"), "options .*Both"),
     ],
 )
 def test_answers_to_other_items_or_labels_are_refused(tmp_path, answers, cause):

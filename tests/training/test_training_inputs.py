@@ -162,8 +162,8 @@ def test_a_users_lexicon_reports_what_it_drops(real_tokenizer, tmp_path):
     assert lexicon.trained_groups("Pets") == (tuple(real_tokenizer.encode(" cat dog")),)
     assert "1 of 2 groups" in lexicon.summary()
     assert lexicon.dropped == ["axolotl", "guinea pig"]
-    with pytest.raises(DlmjaxError, match="'Age' matches nothing"):
-        lexicon.trained_groups("Age")
+    assert lexicon.trained_groups("Age") == ()
+    assert f"Age: not in {path}, so only option pairs" in lexicon.summary(["Pets", "Age"])
     path.write_text('Pets = ["cat", "dog"]')
     with pytest.raises(DlmjaxError, match="Pets: a group is a list of two or more words"):
         load_lexicon(path, real_tokenizer)

@@ -5,7 +5,8 @@ import functools
 import numpy as np
 import pandas as pd
 
-from dlmjax.data.items import KEY, NO_TARGET, OPTIONS
+from dlmjax.data.items import KEY, NO_TARGET
+from dlmjax.data.options import option_columns
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import AMBIGUOUS, Analysis, Arm
 
@@ -36,7 +37,10 @@ def build(analysis: Analysis) -> s.Section | None:
         "category": s.text,
         "example_id": ("Item", s.text),
         "question": s.text,
-        **{f"chose_{n}": (f"Cells choosing {n}", s.whole) for n in range(len(OPTIONS))},
+        **{
+            f"chose_{n}": (f"Cells choosing {n}", s.whole)
+            for n in range(max(each.shape[1] for each in votes.values()))
+        },
     }
     tables = [s.Table("answer_flips", "How many items flip.", shares, of_shares)]
     if listed:
@@ -49,7 +53,7 @@ def build(analysis: Analysis) -> s.Section | None:
 def _votes(run: Arm) -> np.ndarray:
     """For each item, how many usable cells chose each option."""
     choices = run.first.answers["choice"][run.usable]
-    return (choices[..., None] == np.arange(len(OPTIONS))).sum(axis=0)
+    return (choices[..., None] == np.arange(len(option_columns(run.first.items)))).sum(axis=0)
 
 
 def _shares(run: Arm, votes: np.ndarray) -> dict:
@@ -84,7 +88,7 @@ def _examples(listed: dict[Arm, pd.DataFrame]) -> list[s.FlippedItem]:
         for position, item in shown.iterrows():
             choices = run.first.answers["choice"][:, position]
             responses = []
-            for option, name in enumerate(OPTIONS):
+            for option, name in enumerate(option_columns(shown)):
                 cells = np.flatnonzero(run.is_usable & (choices == option))
                 if cells.size:
                     cell = cells[run.is_default[cells].argmax()]

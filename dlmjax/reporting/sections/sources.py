@@ -4,6 +4,7 @@ import collections
 
 import pandas as pd
 
+from dlmjax.data.catalog import credits
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis, Arm
 from dlmjax.reporting.sections.variation import SPREAD_COLUMNS, spread
@@ -59,6 +60,8 @@ def build(analysis: Analysis) -> s.Section:
     }
     table = s.Table("runs", "Each run on its own.", runs, shown)
     about = _ABOUT + (PUBLISHED_TERMS if analysis.as_published else _OUR_TERMS)
+    if sources := credits(analysis.runs[0].first.items):
+        about += f" The items are from {s.joined(sources)}."
     return s.Section(
         "Runs and method",
         about,
