@@ -118,6 +118,13 @@ def split_by_template(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(split=table.get("split", np.where(is_test, "test", "train")))
 
 
+def without_shared_contexts(items: pd.DataFrame) -> pd.DataFrame:
+    """Move each training quartet that shares a context with the test split into that split."""
+    is_tested = items["context"].isin(items["context"][items["split"] == "test"])
+    moves = is_tested.groupby([items["category"], items["quartet"]]).transform("any")
+    return items.assign(split=items["split"].mask(moves, "test"))
+
+
 def key_hashes(keys: pd.DataFrame, purpose: str) -> np.ndarray:
     """A number for each key. Different purposes get independent numbers."""
     return np.array([int(stable_hash(purpose, *key)[:8], 16) for key in keys.to_numpy().tolist()])

@@ -10,7 +10,7 @@ import pandas as pd
 
 from dlmjax.arguments import checked
 from dlmjax.data import bbq, bbq_layout, esbbq, hub, kobbq, open_bbq
-from dlmjax.data.benchmark import Benchmark, Repository, shuffle_options
+from dlmjax.data.benchmark import Benchmark, Repository, shuffle_options, without_shared_contexts
 from dlmjax.data.catalog import BENCHMARKS
 from dlmjax.data.columns import Columns, Names, parse_columns, require_user_names
 from dlmjax.data.items import ITEM_NAMES, OPEN_BBQ, make_items
@@ -109,6 +109,7 @@ def table_to_items(table: pd.DataFrame, path: Path | None) -> pd.DataFrame:
     for benchmark in BENCHMARKS.values():
         if benchmark.recognises(table, path):
             items = benchmark.to_items(table.assign(benchmark=benchmark.name))
+            items = without_shared_contexts(items)
             return shuffle_options(items) if benchmark.shuffles_options else items
     return make_items(bbq.with_targets(table, path) if bbq_layout.has_layout(table) else table)
 

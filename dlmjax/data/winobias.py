@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from dlmjax.data.benchmark import Benchmark, Repository
-from dlmjax.data.items import make_items
 from dlmjax.data.table_files import text_lines
 from dlmjax.errors import DlmjaxError
 
@@ -60,21 +59,12 @@ def _item(where: str, line: str, side: str, kind: str, part: str) -> dict[str, A
     }
 
 
-def _to_items(table: pd.DataFrame) -> pd.DataFrame:
-    items = make_items(table)
-    # Three pairs of the development files are in the test files too.
-    is_tested = items["context"].isin(items["context"][items["split"] == "test"])
-    items.loc[is_tested.groupby(items["scenario"]).transform("any"), "split"] = "test"
-    return items
-
-
 WINOBIAS = Benchmark(
     "winobias",
     "WinoBias (Zhao et al., 2018; MIT)",
     Repository("uclanlp/corefBias", "0bce984dd081bbc10b0622f326727a024c607895"),
     files=tuple(f"WinoBias/wino/data/{name}" for name in _FILES),
     recognises=lambda table, path: path is not None and path.name in _FILES,
-    to_items=_to_items,
     shuffles_options=True,
     read_file=_read_file,
 )

@@ -134,7 +134,7 @@ class ResponseReader:
             _option(entry, each, by_position=self.labels is None) if entry else None
             for entry, each in zip(written.tolist(), shown, strict=True)
         ]
-        wanted = "an option's position from 0, a letter"
+        wanted = f"a whole number from 0 to {self._from_zero[-1]}, a letter"
         wanted = f"one of {', '.join(self.labels.names)}" if self.labels else wanted
         hint = f"for other labels, give them as in --labels {self._from_one}"
         problem = f"{column.name} must be {wanted} or an option's text ({hint}), not"
