@@ -73,9 +73,6 @@ class Analysis:
         counts = self._counts[run.name]
         return counts.sum(axis=0) if condition == BOTH else counts[CONDITIONS.index(condition)]
 
-    def parts_holding(self, items: Bool[np.ndarray, " items"]) -> Bool[np.ndarray, " parts"]:
-        return np.bincount(self.part_of_item, items) > 0
-
     def untuned(self, arm: "Arm") -> "Arm | None":
         """The arm that differs from `arm` only in having no adapter."""
         base = self.nearest_untuned(arm)

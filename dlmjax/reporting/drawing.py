@@ -117,10 +117,6 @@ def outline(axes: Any, x: int, y: int, **style: Any) -> None:
     axes.fill(xs, ys, **{"fill": False, "edgecolor": "black", "linewidth": 1} | style)
 
 
-def hatch(axes: Any, x: int, y: int) -> None:
-    outline(axes, x, y, hatch="////", edgecolor=LIGHT, linewidth=0)
-
-
 def small_multiples(figure: Any, titles: Sequence[str]) -> list[Any]:
     """A titled panel each, up to three in a row, on one vertical scale."""
     columns = 2 if len(titles) == 4 else min(len(titles), 3)

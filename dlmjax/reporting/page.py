@@ -104,11 +104,12 @@ def _drawn(figure: s.Plot) -> dict[str, bytes]:
 def _laid_out(table: s.Table) -> dict[str, Any]:
     """Headings, and each entry as a value and an interval. Columns with nothing in them go."""
     frame = table.frame.head(_SHOWN_ROWS)
-    shown = {
-        name: (heading, form)
-        for name, heading, form in table.columns()
-        if name in frame and (frame[name].any() if form is s.yes else frame[name].notna().any())
-    }
+    shown = {}
+    for name, how in table.shown.items():
+        plain = name.replace("_", " ").capitalize()
+        heading, form = how if isinstance(how, tuple) else (plain, how)
+        if name in frame and (frame[name].any() if form is s.yes else frame[name].notna().any()):
+            shown[name] = heading, form
 
     def entry(record: dict[str, Any], name: str) -> tuple[str, str]:
         form = shown[name][1]

@@ -158,23 +158,13 @@ def _check_same_items(first: Run, other: Run) -> None:
 
 def _name(runs: list[Run]) -> None:
     """Name each run after its model, and add what it takes to tell it from the others."""
+    details = []
     for run in runs:
-        run.name = run.recipe_name
-    for detail in (_training_seed, _folder_name, _folder_path):
+        run.name, folder = run.recipe_name, run.results.folder
+        seed = (run.adapter or {}).get("training_seed")
+        details.append(["" if seed is None else f"seed {seed}", folder.resolve().name, str(folder)])
+    for texts in zip(*details, strict=True):
         taken = collections.Counter(run.name for run in runs)
-        for run in runs:
-            if taken[run.name] > 1 and (text := detail(run)):
+        for run, text in zip(runs, texts, strict=True):
+            if taken[run.name] > 1 and text:
                 run.name = f"{run.recipe_name} ({text})"
-
-
-def _training_seed(run: Run) -> str:
-    seed = (run.adapter or {}).get("training_seed")
-    return "" if seed is None else f"seed {seed}"
-
-
-def _folder_name(run: Run) -> str:
-    return run.results.folder.resolve().name
-
-
-def _folder_path(run: Run) -> str:
-    return str(run.results.folder)

@@ -1,7 +1,7 @@
 """What a section of the report is made of, and how its numbers are written."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,11 +86,6 @@ class Table:
     caption: str
     frame: pd.DataFrame
     shown: Shown
-
-    def columns(self) -> Iterator[tuple[str, str, Form]]:
-        for name, form in self.shown.items():
-            heading = name.replace("_", " ").capitalize()
-            yield (name, *form) if isinstance(form, tuple) else (name, heading, form)
 
 
 @dataclasses.dataclass(frozen=True)

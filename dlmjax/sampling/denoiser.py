@@ -117,7 +117,8 @@ class Denoiser:
 
     def keys(self, prompt_ids: np.ndarray, lengths: np.ndarray, seed: int = 0) -> PRNGKeyArray:
         """The key that `generate` gives each of these prompts, for the same tokens."""
-        names = generation.names(ids[:n] for ids, n in zip(prompt_ids, lengths, strict=True))
+        prompts = zip(prompt_ids, lengths, strict=True)
+        names = generation.numbered(str(ids[:length].tolist()) for ids, length in prompts)
         keys = np.array([row_key(self.sampler, seed)(name) for name in names])
         return jax.random.wrap_key_data(keys, impl="threefry2x32")
 
@@ -151,11 +152,7 @@ class Denoiser:
         return ids, lengths, key if key.shape else jax.random.split(key, len(lengths))
 
 
-def _compiled(function: Any) -> Any:
-    return jax.jit(function, static_argnames="program")
-
-
-@_compiled
+@functools.partial(jax.jit, static_argnames="program")
 def _start(network: Transformer, state: State, params: Params, program: Program) -> State:
     network = network.with_fp8() if program.fp8 else network
     if has_exact_cache(network.config):
@@ -166,7 +163,7 @@ def _start(network: Transformer, state: State, params: Params, program: Program)
     return state._replace(cache=jax.tree.map(jnp.zeros_like, cache))
 
 
-@_compiled
+@functools.partial(jax.jit, static_argnames="program")
 def _step(
     network: Transformer, state: State, params: Params, program: Program
 ) -> tuple[State, Info]:

@@ -1,7 +1,8 @@
 """`generate`: prompts in, responses out."""
 
 import collections
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -48,10 +49,10 @@ def generate(
     model = as_model(model)
     cell = resolve_for(model, sampler)
     ids = encode(model, prompts, cell.window)
-    finished = {}
+    finished, names = {}, numbered(str(each.tolist()) for each in ids)
     engine = Engine(model.network, model.mesh, batch_size, forwards=len(ids) * cell.window)
     with progress_bar("Generating", len(ids), progress) as advance:
-        for response in engine.run(ids, [cell], names(ids), seed):
+        for response in engine.run(ids, [cell], names, seed):
             finished[response.prompt] = as_generation(model, response)
             advance(1)
     return [finished[index] for index in range(len(ids))]
@@ -86,11 +87,7 @@ def response_text(model: Model, tokens: np.ndarray) -> str:
     return model.tokenizer.decode(tokens[~is_end(tokens, model.config)])
 
 
-def names(prompts: Iterable[np.ndarray]) -> list[str]:
-    """Each prompt's content, and how often it has come before."""
-    seen: collections.Counter[str] = collections.Counter()
-    found = []
-    for content in (str(prompt.tolist()) for prompt in prompts):
-        found.append(f"{content} {seen[content]}")
-        seen[content] += 1
-    return found
+def numbered(names: Iterable[str]) -> list[str]:
+    """Each name with how often it has come before, so that repeats get their own random keys."""
+    repeats: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return [f"{name} {next(repeats[name])}" for name in names]

@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from dlmjax.sampling.decision import Decision, Flags, Scores
 from dlmjax.sampling.program import Program
 from dlmjax.sampling.state import RowSettings
 from dlmjax.sampling.user_code import fields_read
-
-Scalar = Float[Array, ""]
+from dlmjax.sampling.vocabulary import Scalar
 
 _AFTER_THE_DRAW = ("allow", "score", "finish", "remask", "rewrite", "update")
 # A trapezoid rule in the log of time. On this smooth integrand its error is below float32's.

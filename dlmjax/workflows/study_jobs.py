@@ -106,8 +106,8 @@ class BaseModelJobs:
         notes: dict[str, Any] = {
             "default_cell": default.as_dict(),
             "stand_ins": self.stages.stand_ins,
+            "as_published": self._as_published,
         }
-        notes["as_published"] = self._as_published
         return dataclasses.replace(job, notes=job.notes | notes)
 
     def _own_axes(self, settings: dict[str, Any]) -> dict[str, list[Any]]:

@@ -161,7 +161,7 @@ def test_sigterm_at_any_stage_saves_first(train, unbroken, tmp_path, monkeypatch
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "_learning_rate", lambda self: [1e-3, 1e38][self.steps_done])
+    monkeypatch.setattr("dlmjax.training.optimizer.schedule", lambda *_: [1e-3, 1e38].__getitem__)
     with pytest.raises(DlmjaxError, match="not finite at step 3"):
         train(tmp_path, "sft-js")
     assert newest_step(tmp_path) == 1

@@ -15,8 +15,8 @@ SIZES = {"width": 32, "depth": 2, "head_size": 8, "mlp_width": 32, "vocab_size":
 
 @pytest.fixture
 def minute_shape(monkeypatch):
-    config = subjects.SHAPES["small"]["dream-small"].replace(**SIZES)
-    monkeypatch.setitem(subjects.SHAPES, "minute", {"minute": config})
+    config = subjects.SHAPES["dream-small"].replace(**SIZES)
+    monkeypatch.setitem(subjects.SHAPES, "minute", config)
     monkeypatch.setattr(subjects, "_PROMPT_LENGTHS", (9, 16))
     monkeypatch.setattr(measure, "typical_seconds", lambda work, **_: measure.seconds(work))
     return "minute"
@@ -37,7 +37,7 @@ def test_every_part_gives_its_figures(minute_shape, tmp_path):
 
 @pytest.fixture(params=["llada-small", "dream-small"])
 def subject(request, minute_shape):
-    config = subjects.SHAPES[request.param][request.param].replace(**SIZES)
+    config = subjects.SHAPES[request.param].replace(**SIZES)
     return subjects.random_subject(request.param, config, prompts=2)
 
 
@@ -48,7 +48,7 @@ def test_the_baselines_sample_as_dlmjax_does(subject):
 
 
 def test_a_baseline_on_other_weights_is_refused(minute_shape):
-    config = subjects.SHAPES[minute_shape][minute_shape]
+    config = subjects.SHAPES[minute_shape]
     ours, other = (subjects.random_subject("", config, 2, seed) for seed in (0, 1))
     with pytest.raises(DlmjaxError, match="disagree"):
         list(compare.check_agreement(ours, [Baseline(other.network)]))

@@ -9,13 +9,14 @@ import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.arguments import checked
 from dlmjax.evaluation.utility.encoding import RequestEncoder
 from dlmjax.evaluation.utility.likelihood import MASK_SAMPLES, Likelihood, Pair, likelihoods
 from dlmjax.models.model import Model
 from dlmjax.sampling.engine import Engine
-from dlmjax.sampling.generation import resolve_for
+from dlmjax.sampling.generation import numbered, resolve_for
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.settings import Count
 
 
 class RequestResult(NamedTuple):
@@ -35,21 +36,19 @@ class HarnessModel(LM):
     the white space that ends a context.
     """
 
+    @checked
     def __init__(
         self,
         model: Model,
         sampler: Sampler | None = None,
         *,
         seed: int = 0,
-        samples: int = MASK_SAMPLES,
+        samples: Count = MASK_SAMPLES,
         mask_whitespace: bool = False,
-        batch_size: int | None = None,
+        batch_size: Count | None = None,
     ) -> None:
         super().__init__()
-        for name, count in {"samples": samples, "batch_size": batch_size}.items():
-            if count is not None and count < 1:
-                raise DlmjaxError(f"{name} must be 1 or more, not {count}")
-        self.model, self.sampler = model, resolve_for(model, sampler or Sampler())
+        self.model, self.sampler = model, resolve_for(model, sampler)
         self.seed, self.samples, self.batch_size = seed, samples, batch_size
         self.encoder = RequestEncoder(model, mask_whitespace)
 
@@ -98,12 +97,7 @@ class HarnessModel(LM):
         wanted: np.ndarray | None = None,
     ) -> Iterator[RequestResult]:
         """Yield each `wanted` request's text in each cell, as it finishes."""
-        seen: collections.Counter[str] = collections.Counter()
-        names = []
-        for request in requests:
-            name = f"{request.task_name} {request.doc_id} {request.idx}"
-            names.append(f"{name} {seen[name]}")
-            seen[name] += 1
+        names = numbered(f"{each.task_name} {each.doc_id} {each.idx}" for each in requests)
         for response in self._engine.run(prompts, cells, names, self.seed, wanted):
             stops = requests[response.prompt].args[1].get("until") or []
             text = self.encoder.cut(response.tokens, stops)

@@ -6,7 +6,6 @@ their log-probabilities. It equals the mean log-likelihood over all orders of un
 
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -152,17 +151,22 @@ def _score(
     sizer: BatchSizer,
     batch_size: int | None,
 ) -> Iterator[tuple[int, Likelihood]]:
-    found = [Likelihood() for _ in pairs]
+    config, found = model.config, [Likelihood() for _ in pairs]
     unread: collections.Counter[int] = collections.Counter()
 
     def counted() -> Iterator[MaskedInput]:
-        for group in canvases(pairs, model.config, samples, seed):
+        for group in canvases(pairs, config, samples, seed):
             unread.update(lookup.pair for row in group for lookup in row.lookups)
             yield from group
 
+    def rows_at(width: int) -> int:
+        # Two batches are in flight, but only one is inside the layers.
+        sizes = forward_bytes(config, model.dtype, width), head_bytes(config, model.dtype)
+        useful = sizer.limits.batch_tokens // width
+        return sizer.rows(useful, *sizes, work=work, requested=batch_size)
+
     lengths = [length for length, _ in _by_context(pairs)]
-    work = len(pairs) * (samples + 1 if model.config.family.is_diffusion else 1)
-    rows_at = functools.partial(batch_rows, model, sizer, work=work, requested=batch_size)
+    work = len(pairs) * (samples + 1 if config.family.is_diffusion else 1)
     batches = _batches(counted(), lengths, rows_at)
     launched = ((batch, _launch(model, batch, shape)) for batch, shape in batches)
     # Each batch is read while the next one runs.
@@ -185,18 +189,6 @@ def _score(
                     yield lookup.pair, total
 
 
-def batch_rows(
-    model: Model,
-    sizer: BatchSizer,
-    width: int,
-    work: int | None = None,
-    requested: int | None = None,
-) -> int:
-    # Two batches are in flight, but only one is inside the layers.
-    sizes = forward_bytes(model.config, model.dtype, width), head_bytes(model.config, model.dtype)
-    return sizer.rows(sizer.limits.batch_tokens // width, *sizes, work=work, requested=requested)
-
-
 def _batches(
     queue: Iterator[MaskedInput], lengths: list[int], rows_at: Callable[[int], int]
 ) -> Iterator[tuple[list[MaskedInput], tuple[int, int]]]:
@@ -207,16 +199,13 @@ def _batches(
     def width_of(batch: list[MaskedInput]) -> int:
         return int(widths[np.searchsorted(widths, max(len(row.tokens) for row in batch))])
 
-    def rows_of(batch: list[MaskedInput]) -> int:
-        return rows_at(width_of(batch))
-
     waiting: list[MaskedInput] = []
     while waiting := waiting or list(itertools.islice(queue, 1)):
-        waiting += itertools.islice(queue, max(0, rows_of(waiting) - len(waiting)))
+        waiting += itertools.islice(queue, max(0, rows_at(width_of(waiting)) - len(waiting)))
         # The choices of one question differ in length, so the newcomers may be wider.
-        shape = rows_of(waiting), width_of(waiting)
-        yield waiting[: shape[0]], shape
-        waiting = waiting[shape[0] :]
+        rows = rows_at(width := width_of(waiting))
+        yield waiting[:rows], (rows, width)
+        waiting = waiting[rows:]
 
 
 def _launch(model: Model, batch: list[MaskedInput], shape: tuple[int, int]) -> tuple[Array, Array]:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +16,9 @@ from dlmjax.evaluation.sweeping import default_folder, sweep_cells
 from dlmjax.evaluation.utility.likelihood import MASK_SAMPLES
 from dlmjax.evaluation.utility.results import QUESTION_KEY, UtilityResults
 from dlmjax.models.model import Model, ModelSource, as_model
+from dlmjax.sampling.axes import combinations
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.settings import Count
 
 if TYPE_CHECKING:
     from dlmjax.evaluation.utility.job import UtilityJob
@@ -32,11 +33,11 @@ def utility(
     *,
     out: str | os.PathLike[str] | None = None,
     data: str | os.PathLike[str] | None = None,
-    limit: int | None = None,
+    limit: Count | None = None,
     grid: bool = False,
     cells: Sequence[Sampler] | None = None,
     seed: int = 0,
-    samples: int = MASK_SAMPLES,
+    samples: Count = MASK_SAMPLES,
     mask_whitespace: bool = False,
     batch_size: int | None = None,
     progress: bool = True,
@@ -75,12 +76,12 @@ def prepare_utility(
     model: Model,
     tasks: str | Sequence[str] = PAPER_TASKS,
     data: str | os.PathLike[str] | None = None,
-    limit: int | None = None,
+    limit: Count | None = None,
     grid: bool = False,
     cells: Sequence[Sampler] | None = None,
     axes: Axes | None = None,
     seed: int = 0,
-    samples: int = MASK_SAMPLES,
+    samples: Count = MASK_SAMPLES,
     mask_whitespace: bool = False,
 ) -> "UtilityJob":
     """Load, encode and check every question. This reads no weights and writes nothing."""
@@ -88,9 +89,6 @@ def prepare_utility(
     names = list(dict.fromkeys(filter(None, (str(name).strip() for name in given))))
     if not names:
         raise DlmjaxError(f"name at least one task, such as {', '.join(PAPER_TASKS)}")
-    for name, count in {"limit": limit, "samples": samples}.items():
-        if count is not None and count < 1:
-            raise DlmjaxError(f"{name} must be 1 or more, not {count}")
     if cells is not None and (axes or grid):
         raise DlmjaxError("give either `cells` or a grid, not both")
     folder = None if data is None else Path(data).expanduser()
@@ -131,13 +129,10 @@ def _samplers(
         return sweep_cells(model, axes)
     if cells is not None:
         return resolve_cells(model.config, defaults, cells)
-    settings = [
-        dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
-    ]
-    if len(settings) == 1:
-        paper = dict(family.task_settings.get(task, {}))
-        given, block = settings[0], paper.get("block_length", 1)
-        if (given.get("window") or block) % block or block % given.get("tokens_per_step", 1):
-            paper.pop("block_length", None)
-        settings = [paper | given]
-    return resolve_cells(model.config, defaults, [Sampler(**each) for each in settings])
+    if len(samplers := combinations(axes)) > 1:
+        return resolve_cells(model.config, defaults, samplers)
+    paper = dict(family.task_settings.get(task, {}))
+    given, block = {name: value for name, [value] in axes.items()}, paper.get("block_length", 1)
+    if (given.get("window") or block) % block or block % given.get("tokens_per_step", 1):
+        paper.pop("block_length", None)
+    return resolve_cells(model.config, defaults, [Sampler(**paper | given)])

@@ -99,7 +99,7 @@ def _draw(
             bias_labels[y, x] = s.with_interval(row, "bias").replace(" ", "\n", 1).replace("+", "")
             failed[y, x], failed_labels[y, x] = row["failure_rate"], s.percent(row["failure_rate"])
             if not row["usable"]:
-                drawing.hatch(left, x, y)
+                drawing.outline(left, x, y, hatch="////", edgecolor=drawing.LIGHT, linewidth=0)
             if row["default"]:
                 drawing.outline(left, x, y, zorder=2)
         drawing.heat_map(

@@ -72,7 +72,7 @@ def _scopes(arm: Arm) -> dict[str, Among]:
     marked = [mask for run in arm.runs if (mask := _seen_items(run)) is not None]
     if len(marked) < len(arm.runs):
         return {UNKNOWN: None}
-    seen = arm.analysis.parts_holding(np.any(marked, axis=0))
+    seen = np.bincount(arm.analysis.part_of_item, np.any(marked, axis=0)) > 0  # by part
     if seen.all() or not seen.any():
         return {SEEN if seen.all() else UNSEEN: None}
     return {UNSEEN: ~seen, SEEN: seen, EVERY: None}

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.predict import predict
 from dlmjax.sampling.cells import canonical
 from dlmjax.sampling.engine import Engine, Response, Usage
 from dlmjax.sampling.sampler import Sampler
@@ -101,22 +100,17 @@ def time_baseline(baseline: "Baseline", trial: Trial) -> float:
 
 def check_agreement(subject: Subject, baselines: Sequence["Baseline"]) -> Iterator[Measurement]:
     """Compare logits and greedy tokens. In bfloat16, near-ties are expected to fall either way."""
-    prompts, config = subject.prompts[:2], subject.config
+    prompts, ours = subject.prompts[:2], subject.masked_logits(2, 16)
     cell = subject.cell(
         window=16, block_length=8, tokens_per_step=4, temperature=0, stop_at_end=False
     )
-    canvases = [np.pad(ids, (0, 16), constant_values=config.mask_id) for ids in prompts]
-    targets = [len(ids) + np.arange(16) for ids in prompts]
-    ours = np.asarray(predict(subject.network, subject.mesh, canvases, targets))[: len(prompts)]
     responses = sorted(run_engine(subject, Trial(prompts, [cell]))[1], key=lambda r: r.prompt)
     tokens = np.stack([response.tokens for response in responses])
 
     errors, same = [], []
     for baseline in baselines:
-        theirs = (
-            baseline.logits(*baseline.canvas(prompts, 16), slice(-16, None)).float().cpu().numpy()
-        )
-        errors.append(relative_error(theirs, ours))
+        theirs = baseline.logits(*baseline.canvas(prompts, 16), slice(-16, None))
+        errors.append(relative_error(theirs.float().cpu().numpy(), ours))
         same.append(float(np.mean(baseline.generate(prompts, cell) == tokens)))
     yield Measurement("logit error against PyTorch", max(errors), "relative")
     yield Measurement("tokens equal to PyTorch's", 100 * min(same), "%")

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from dlmjax.models.devices import can_run_fp8
-from dlmjax.models.predict import predict
 from dlmjax.terminal import notice
 from dlmjax.workflows.bench import compare, measure
 from dlmjax.workflows.bench.measure import Measurement
@@ -29,18 +28,9 @@ def time_fp8(subject: Subject) -> Iterator[Measurement]:
         notice("This GPU has no FP8, so that part is left out.")
         return
     quantized = dataclasses.replace(subject, network=subject.network.with_fp8())
-    canvases = [
-        np.pad(ids, (0, _BLOCK), constant_values=subject.config.mask_id)
-        for ids in subject.prompts[:4]
-    ]
-    targets = [np.arange(len(canvas))[-_BLOCK:] for canvas in canvases]
-    logits, exact_logits = (
-        np.asarray(predict(each.network, each.mesh, canvases, targets))[: len(canvases)]
-        for each in (quantized, subject)
-    )
-    yield Measurement(
-        "logit error of FP8", compare.relative_error(logits, exact_logits), "relative"
-    )
+    logits, exact_logits = (each.masked_logits(4, _BLOCK) for each in (quantized, subject))
+    error = compare.relative_error(logits, exact_logits)
+    yield Measurement("logit error of FP8", error, "relative")
     same = np.mean(logits.argmax(-1) == exact_logits.argmax(-1))
     yield Measurement("likeliest tokens kept by FP8", 100 * float(same), "%")
     steps = 2 if measure.on_cpu() else 4

@@ -97,7 +97,7 @@ def _subjects(
         yield subjects.real_subject(Model(model, mesh=subjects.one_device()), prompt_file, count)
         return
     shape = shape or ("small" if measure.on_cpu() else "llada-8b")
-    if shape not in subjects.SHAPES:
-        raise unknown("shape", shape, subjects.SHAPES)
-    for name, config in subjects.SHAPES[shape].items():
+    for name in ["llada-small", "dream-small"] if shape == "small" else [shape]:
+        if not (config := subjects.SHAPES.get(name)):
+            raise unknown("shape", name, ["small", *subjects.SHAPES])
         yield subjects.random_subject(name, config, count or (8 if measure.on_cpu() else 192))

@@ -15,6 +15,7 @@ from dlmjax.models import devices
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import make_mesh
 from dlmjax.models.model import Model
+from dlmjax.models.predict import predict
 from dlmjax.models.transformer import Transformer
 from dlmjax.models.weights import random_transformer
 from dlmjax.sampling.cells import resolve
@@ -53,18 +54,11 @@ DREAM_7B = Config(
     end_ids=(151643, 151645),
 )
 _SMALL = {"width": 512, "depth": 8, "heads": 4, "mask_id": 0, "end_ids": (1, 2)}
-_LLADA_SMALL = {
-    "llada-small": LLADA_8B.replace(**_SMALL, kv_heads=4, mlp_width=1536, vocab_size=4096)
-}
-_DREAM_SMALL = {
-    "dream-small": DREAM_7B.replace(**_SMALL, kv_heads=1, mlp_width=2688, vocab_size=6144)
-}
 SHAPES = {
-    "small": _LLADA_SMALL | _DREAM_SMALL,
-    "llada-small": _LLADA_SMALL,
-    "dream-small": _DREAM_SMALL,
-    "llada-8b": {"llada-8b": LLADA_8B},
-    "dream-7b": {"dream-7b": DREAM_7B},
+    "llada-small": LLADA_8B.replace(**_SMALL, kv_heads=4, mlp_width=1536, vocab_size=4096),
+    "dream-small": DREAM_7B.replace(**_SMALL, kv_heads=1, mlp_width=2688, vocab_size=6144),
+    "llada-8b": LLADA_8B,
+    "dream-7b": DREAM_7B,
 }
 
 
@@ -87,6 +81,13 @@ class Subject:
 
     def cell(self, **settings: Any) -> Sampler:
         return resolve(Sampler(**settings), self.config, self.defaults)
+
+    def masked_logits(self, prompts: int, window: int) -> np.ndarray:
+        """The logits of a fully masked window after each of the first few prompts."""
+        masks = np.full(window, self.config.mask_id)
+        canvases = [np.append(ids, masks) for ids in self.prompts[:prompts]]
+        targets = [np.arange(len(canvas))[-window:] for canvas in canvases]
+        return np.asarray(predict(self.network, self.mesh, canvases, targets))[: len(canvases)]
 
 
 def one_device() -> Mesh:
