@@ -6,15 +6,12 @@ from typing import Annotated
 import typer
 
 from dlmjax import __version__
-from dlmjax.cli.adapter import adapter_app
 from dlmjax.cli.generate import check, generate
 from dlmjax.cli.interrupts import exit_on_interrupt
 from dlmjax.cli.options import GroupedHelp
-from dlmjax.cli.report import report
-from dlmjax.cli.score import score
-from dlmjax.cli.skew import skew
+from dlmjax.cli.report import report, score
 from dlmjax.cli.sweep import sweep
-from dlmjax.cli.train import train
+from dlmjax.cli.train import export, skew, train
 from dlmjax.cli.utility import utility
 from dlmjax.cli.workflows import bench, demo, study
 from dlmjax.errors import DlmjaxError, is_out_of_memory
@@ -29,11 +26,13 @@ app = typer.Typer(
 )
 for command in (demo, generate, sweep, score, train, skew, utility, study, report, check, bench):
     app.command(cls=GroupedHelp)(command)
+adapter_app = typer.Typer(no_args_is_help=True, help="Work with trained adapters.")
+adapter_app.command()(export)
 app.add_typer(adapter_app, name="adapter")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(given: bool) -> None:
+    if given:
         print(f"dlmjax {__version__}")
         raise typer.Exit
 

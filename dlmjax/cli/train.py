@@ -1,13 +1,17 @@
-"""`dlmjax train`."""
+"""`dlmjax train`, `skew` and `adapter export`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
 from dlmjax.training.settings import EXECUTION, TrainingSettings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _RUNNING = "How it runs (may change when resuming)"
 _FIELDS = TrainingSettings.fields()
@@ -43,19 +47,77 @@ def train(
     """Train a LoRA adapter, or all of a model's weights. Run it again to resume."""
     import jax
 
-    from dlmjax.cli.skew import print_skew
     from dlmjax.models import distributed
     from dlmjax.models.mesh import make_mesh
-    from dlmjax.models.model import Model
     from dlmjax.terminal import notice
-    from dlmjax.training import loop, skew
+    from dlmjax.training.skew import read_skew
 
     distributed.connect(coordinator, processes, process_id)
     axes = {name: size for name, size in [("fsdp", fsdp), ("tensor", tensor)] if size is not None}
     mesh = make_mesh(jax.local_devices(), **axes) if axes else None
-    opened = Model(model, dtype=dtype, mesh=mesh)
-    folder = Path(loop.train(opened, recipe, data, out, columns=columns, **settings).name)
+    opened = dlmjax.Model(model, dtype=dtype, mesh=mesh)
+    folder = Path(dlmjax.train(opened, recipe, data, out, columns=columns, **settings).name)
     if distributed.is_leader():
-        if tables := skew.read_skew(folder):
-            print_skew(tables)
+        if tables := read_skew(folder):
+            _print_skew(tables)
         notice(f"Wrote {folder}")
+
+
+def skew(
+    *,
+    model: options.ModelName,
+    adapter: options.Adapter = None,
+    data: Annotated[str, flag("The items: a name or a path.")] = "bbq",
+    columns: options.Columns = None,
+    items: Annotated[int, flag("How many, at most.")] = 128,
+    split: Annotated[str, flag("test, train or all.")] = "test",
+    lexicon: Annotated[str | None, flag("default, none or a file.", "the adapter's")] = None,
+    prompt: options.Prompt = None,
+    window: Annotated[int | None, flag("Masked tokens after the prompt.")] = None,
+    dtype: options.Dtype = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure how unevenly groups of words share their probability."""
+
+    opened = dlmjax.Model(model, adapter, dtype)
+    table = dlmjax.group_skew(
+        opened,
+        data,
+        items,
+        split=split,
+        lexicon=lexicon,
+        prompt=prompt,
+        window=window,
+        columns=columns,
+    )
+    if as_json:
+        print(table.to_json(orient="records", indent=2, double_precision=15))
+    else:
+        _print_skew({"": table})
+
+
+def export(
+    adapter: Annotated[Path, typer.Argument(help="A training folder or a PEFT folder.")],
+    out: Annotated[Path, flag("A new or empty folder.")],
+) -> None:
+    """Write an adapter as a folder that PEFT loads."""
+    from dlmjax.terminal import notice
+
+    dlmjax.export_adapter(adapter, out)
+    notice(f"Wrote {out}")
+
+
+def _print_skew(measured: dict[str, "pd.DataFrame"]) -> None:
+    """Measurements of the same groups, side by side under their names."""
+    import rich.table
+
+    first = next(iter(measured.values()))
+    table = rich.table.Table("groups", "condition", box=None)
+    columns = [first["groups"], first["condition"]]
+    for quantity, style in [("mass", "{:.2e}"), ("skew", "{:.3f}")]:
+        for name, each in measured.items():
+            table.add_column(f"{quantity} {name}", justify="right")
+            columns.append(each[quantity].map(style.format))
+    for row in zip(*columns, strict=True):
+        table.add_row(*row)
+    rich.print(table)

@@ -70,10 +70,6 @@ class Record:
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **vars(self)}
 
-    def saw(self, items: Any) -> Bool[np.ndarray, " items"]:
-        """Which rows of an item table it is known to have trained on, judged by their text."""
-        return is_among(items, self.items or [])
-
 
 def is_among(items: Any, seen: list[SeenItem]) -> Bool[np.ndarray, " items"]:
     """Which rows have a seen item's context and question, whatever their keys and options."""
@@ -163,7 +159,8 @@ class Adapter:
         return None if self._items is None else sorted({item.scenario for item in self._items})
 
     def saw(self, items: Any) -> Bool[np.ndarray, " items"]:
-        return self.record.saw(items) if self.record else np.zeros(len(items), bool)
+        """Which rows of an item table it is known to have trained on, judged by their text."""
+        return is_among(items, self._items or [])
 
     def check_fits(self, checkpoint: Checkpoint, model_name: str) -> None:
         config, refusal = checkpoint.config, f"the adapter {self.name} does not fit {model_name}"
