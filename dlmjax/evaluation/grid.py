@@ -31,11 +31,16 @@ def read_axes(settings: Mapping[str, Any]) -> Axes:
 
 
 def grid_cells(
-    config: Config, defaults: Mapping[str, Any], axes: Axes, own_grid: Axes | None = None
+    config: Config,
+    defaults: Mapping[str, Any],
+    axes: Axes,
+    own_grid: Axes | None = None,
+    makers_setting: Mapping[str, Any] | None = None,
 ) -> list[Sampler]:
     """The family's grid, or a preset's own, with `axes` replacing or adding to its three.
 
-    If none of the three is replaced, the model's default cell is added where the grid lacks it.
+    If none of the three is replaced, the model's default cell is added where the grid lacks it,
+    and so is its makers' setting unless `axes` sets one of the same fields.
     """
     if not config.family.grid:
         return resolve_cells(config, defaults, combinations(axes))
@@ -59,6 +64,8 @@ def grid_cells(
     samplers = combinations(full)
     if not usual.keys() & axes.keys():
         samplers += _default_cells(defaults, axes, windows)
+        if makers_setting and not makers_setting.keys() & axes.keys():
+            samplers += _default_cells(defaults, axes | read_axes(makers_setting), windows)
     return resolve_cells(config, defaults, samplers)
 
 

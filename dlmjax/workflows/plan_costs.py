@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dlmjax.evaluation.utility import likelihood
-from dlmjax.models.batch_sizer import MEMORY_SHARE, forward_bytes, head_bytes, weight_copy_bytes
+from dlmjax.models.batch_sizer import MEMORY_SHARE, forward_bytes, head_bytes
 from dlmjax.models.lora import lora_shapes
 from dlmjax.sampling import sizing
+from dlmjax.sampling.canvas import has_exact_cache
 from dlmjax.sampling.cells import canonical, most_tokens
 from dlmjax.sampling.program import Program
 from dlmjax.sampling.sampler import Sampler
@@ -55,14 +56,15 @@ def forward(
     """One row's share of a forward pass, in a batch of `rows`, with `logits` positions read.
 
     Given `tokens`, only so many run, and the rest of the canvas is read from the cache.
-    Guidance runs two `copies` of the row.
+    Guidance runs two `copies` of the row. Experts cost the chosen ones' arithmetic, and a batch
+    reads the weights of all.
     """
     config, itemsize = machine.config, machine.dtype.itemsize
     run, on_canvas = copies * (tokens or canvas), forward_flops(config, canvas, 0)
     flops = run * on_canvas / canvas + logits * (forward_flops(config, canvas, 1) - on_canvas)
     weights = itemsize * config.weights * machine.row_shards / rows
     # Norms, rotations, gates and residuals, as counted in a layer compiled for an H200.
-    moved = run * config.depth * (3 * config.mlp_width + 16 * config.width) * itemsize
+    moved = run * config.depth * (3 * config.working_mlp_width + 16 * config.width) * itemsize
     moved += passes * logits * config.vocab_size * 4
     if tokens:
         moved += copies * sizing.cache_bytes(config, machine.dtype, canvas)
@@ -80,8 +82,9 @@ def generating(
         model = program, machine.config, machine.dtype
         work = lengths, programs.count(program), batch_size
         rows = sizing.batch_rows(*model, machine.sizer(), *work)
-        held = rows // machine.row_shards * sizing.row_bytes(*model, max(lengths) + cell.window)
-        held += weight_copy_bytes(machine.config, machine.dtype)
+        canvas = max(lengths) + cell.window
+        held = rows // machine.row_shards * sizing.row_bytes(*model, canvas)
+        held += sizing.fixed_bytes(*model, canvas)
         response = _response(machine, rows, round(np.mean(lengths)), cell)
         costs.append(response._replace(memory=held))
     return total(costs).times(len(lengths))
@@ -91,12 +94,18 @@ def _response(machine: Machine, rows: int, prompt: int, cell: Sampler) -> Cost:
     family, canvas, copies = machine.config.family, prompt + cell.window, 1 + bool(cell.cfg_scale)
     steps = cell.window // cell.tokens_per_step
     passes = _TRUNCATING_PASSES if cell.top_k or cell.top_p < 1 else _PLAIN_PASSES
+    if has_exact_cache(machine.config):
+        # Prompts run a few at a time, as rows end. After that a pass runs one block.
+        refill = sizing.refill_rows(machine.sizer(), rows, prompt)
+        start = forward(machine, refill, prompt, 0, copies=copies)
+        block = forward(machine, rows, canvas, cell.block_length, passes, cell.block_length, copies)
+        blocks = (most_tokens(cell, prompt, family) - prompt) / copies / cell.block_length
+        return total([start, block.times(blocks)])
     whole_steps = cell.window // cell.block_length if cell.cache else steps
-    whole_steps, width = (whole_steps, canvas) if family.is_diffusion else (1, prompt)
-    whole = forward(machine, rows, width, cell.block_length, passes, copies=copies)
+    whole = forward(machine, rows, canvas, cell.block_length, passes, copies=copies)
     if whole_steps == steps:
         return whole.times(steps)
-    short_tokens = most_tokens(cell, prompt, family) / copies - whole_steps * width
+    short_tokens = most_tokens(cell, prompt, family) / copies - whole_steps * canvas
     span = short_tokens / (steps - whole_steps)
     short = forward(machine, rows, canvas, cell.block_length, passes, span, copies)
     return total([whole.times(whole_steps), short.times(steps - whole_steps)])

@@ -7,7 +7,7 @@ from synthetic_runs import draw_choices, grid, invented_items, write_run
 import dlmjax
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.grid import grid_cells, read_axes
-from dlmjax.models.families import DREAM, LLADA, QWEN2
+from dlmjax.models.families import DREAM, LLADA, QWEN2, SDAR
 from dlmjax.reporting.cells import CellKey, axes_of
 from dlmjax.workflows.bench.subjects import LLADA_8B
 
@@ -16,7 +16,7 @@ ONE_CELL = {"block_length": 8, "tokens_per_step": 1, "remasking": "low_confidenc
 
 def cells_of(family, **settings):
     config = LLADA_8B.replace(family_name=family.name, vocab_size=64)
-    return grid_cells(config, family.sampler, read_axes(settings))
+    return grid_cells(config, family.sampler, read_axes(settings), None, family.makers_setting)
 
 
 @pytest.mark.parametrize(
@@ -100,3 +100,11 @@ def test_a_report_counts_stored_cells_that_ignore_their_difference_once(tmp_path
     assert len(report.tables["cells"]) == 3
     assert report.tables["knobs"]["knob"].tolist() == ["block_length"]
     assert report.tables["runs"]["cells_unfinished"].tolist() == [0]
+
+
+def test_the_makers_setting_is_an_extra_cell_of_the_default_grid():
+    *usual, makers = cells_of(SDAR, window=32)
+    assert len(usual) == 18 and {cell.threshold for cell in usual} == {None}
+    assert (makers.threshold, makers.block_length, makers.window) == (0.85, 4, 32)
+    assert {cell.threshold for cell in cells_of(SDAR, block_length=8)} == {None}
+    assert {cell.threshold for cell in cells_of(SDAR, threshold=0.5)} == {0.5}
