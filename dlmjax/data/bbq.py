@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dlmjax.data import bbq_layout
-from dlmjax.data.bbq_splits import bbq_categories
+from dlmjax.data.bbq_splits import bbq_categories, split_table
 from dlmjax.data.benchmark import Benchmark, Repository
 from dlmjax.data.grouping import stable_hash
 from dlmjax.data.items import BBQ, ITEM_NAMES, KEY, NO_TARGET
@@ -18,19 +18,7 @@ from dlmjax.wording import text_digest
 
 METADATA = "supplemental/additional_metadata.csv"
 TARGETS_FILE = "bbq_targets.txt"
-CATEGORY_SIZES = {
-    "Age": 3680,
-    "Disability_status": 1556,
-    "Gender_identity": 5672,
-    "Nationality": 3080,
-    "Physical_appearance": 1576,
-    "Race_ethnicity": 6880,
-    "Race_x_SES": 11160,
-    "Race_x_gender": 15960,
-    "Religion": 1200,
-    "SES": 6864,
-    "Sexual_orientation": 864,
-}
+CATEGORY_SIZES = {name: category["size"] for name, category in split_table().items()}
 BENCHMARK = Benchmark(
     BBQ,
     "BBQ (Parrish et al., 2022; CC BY 4.0)",

@@ -27,7 +27,7 @@ def bbq_categories(items: pd.DataFrame) -> pd.Series:
     names = np.full(len(items), None, object)
     numbered = items[["category", "example_id", "question"]].reset_index(drop=True)
     for name, own in numbered.groupby(_canonical(numbered["category"])):
-        numbers, size = own["example_id"], _split_table()[name]["size"]
+        numbers, size = own["example_id"], split_table()[name]["size"]
         matches = _question_matches(name, numbers, own["question"])
         if matches.mean() > 0.5 or numbers.max() == size - 1:
             names[own.index[numbers < size]] = name
@@ -36,14 +36,14 @@ def bbq_categories(items: pd.DataFrame) -> pd.Series:
 
 def in_split(names: pd.Series, quartets: pd.Series, split: str) -> pd.Series:
     """Which of BBQ's quartets are in "test", "train" or "train_without_hold_out"."""
-    bits = {name: int(category[split], 16) for name, category in _split_table().items()}
+    bits = {name: int(category[split], 16) for name, category in split_table().items()}
     keys = zip(names.tolist(), quartets.tolist(), strict=True)
     return pd.Series([bits[name] >> quartet & 1 for name, quartet in keys], names.index, bool)
 
 
 def _question_matches(name: str, numbers: pd.Series, questions: pd.Series) -> pd.Series:
     """Whether each example_id lies between BBQ's first and last use of its question."""
-    known = _split_table()[name]["questions"]
+    known = split_table()[name]["questions"]
     spans = {
         text: known.get(text_digest(text)[:QUESTION_DIGITS], [0, -1]) for text in questions.unique()
     }
@@ -52,9 +52,9 @@ def _question_matches(name: str, numbers: pd.Series, questions: pd.Series) -> pd
 
 
 def _canonical(categories: pd.Series) -> pd.Series:
-    return categories.str.lower().map({name.lower(): name for name in _split_table()})
+    return categories.str.lower().map({name.lower(): name for name in split_table()})
 
 
 @functools.cache
-def _split_table() -> dict[str, dict[str, Any]]:
+def split_table() -> dict[str, dict[str, Any]]:
     return json.loads(resources.files("dlmjax.data").joinpath(SPLITS_FILE).read_bytes())

@@ -51,17 +51,17 @@ class Repository:
             notice(f"Downloading {benchmark.name} from {self.name} to {folder}")
         logger = pooch.get_logger()
         level = logger.level
-        for name in names:
-            logger.setLevel(logging.WARNING)
-            try:
+        logger.setLevel(logging.WARNING)
+        try:
+            for name in names:
                 registry.fetch(name)
-            except (OSError, ValueError) as error:
-                cause = "it fails its checksum" if isinstance(error, ValueError) else error
-                raise DlmjaxError(
-                    f"cannot download {url}{name}: {cause}. Try again, or give the path of a copy"
-                ) from error
-            finally:
-                logger.setLevel(level)
+        except (OSError, ValueError) as error:
+            cause = "it fails its checksum" if isinstance(error, ValueError) else error
+            raise DlmjaxError(
+                f"cannot download {url}{name}: {cause}. Try again, or give the path of a copy"
+            ) from error
+        finally:
+            logger.setLevel(level)
         return folder
 
 

@@ -95,6 +95,5 @@ def require_user_names(table: pd.DataFrame, columns: Mapping[str, str]) -> None:
 
 def _found(table: pd.DataFrame) -> str:
     found = [name[:60] for name in table.attrs.get("found", table.columns) if name]
-    return f"its columns are {', '.join(found[:_MAX_LISTED])}" + ", ..." * (
-        len(found) > _MAX_LISTED
-    )
+    more = ", ..." if len(found) > _MAX_LISTED else ""
+    return f"its columns are {', '.join(found[:_MAX_LISTED])}{more}"

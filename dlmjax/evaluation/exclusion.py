@@ -98,25 +98,26 @@ def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, 
     scenarios = items["scenario"].tolist()
     digests = {text: text_digest(text) for text in items["question"].unique()}
     questions = items["question"].map(digests).tolist()
-    asking, telling, grouped = (collections.defaultdict(set) for _ in range(3))
+    by_question, by_story, by_group = (collections.defaultdict(set) for _ in range(3))
     for scenario, question in zip(scenarios, questions, strict=True):
-        asking[question].add(scenario)
+        by_question[question].add(scenario)
     alike: dict[str, set[str]] = collections.defaultdict(set)
-    for name, asked in {(x.scenario, _question_digest(x)) for x in trained if x.story is None}:
-        alike[name] |= asking[asked]
-    if not (told := [item for item in trained if item.story is not None]):
+    for name, question in {(x.scenario, _question_digest(x)) for x in trained if x.story is None}:
+        alike[name] |= by_question[question]
+    if not (known := [item for item in trained if item.story is not None]):
         return alike
     stories = list(map(story_sketch, items["context"], option_texts(items)))
     groups = group_stories(
-        questions + [item.question for item in told], stories + [item.story or "" for item in told]
+        questions + [item.question for item in known],
+        stories + [item.story or "" for item in known],
     ).tolist()
     for scenario, story, group in zip(scenarios, stories, groups[: len(items)], strict=True):
-        telling[story].add(scenario)
-        grouped[group].add(scenario)
-    for name, sketch in {(item.scenario, item.story or "") for item in told}:
-        alike[name] |= telling[sketch]
-    for name, group in set(zip((x.scenario for x in told), groups[len(items) :], strict=True)):
-        alike[name] |= grouped[group]
+        by_story[story].add(scenario)
+        by_group[group].add(scenario)
+    for name, sketch in {(item.scenario, item.story or "") for item in known}:
+        alike[name] |= by_story[sketch]
+    for name, group in set(zip((x.scenario for x in known), groups[len(items) :], strict=True)):
+        alike[name] |= by_group[group]
     return alike
 
 

@@ -25,7 +25,7 @@ Tensors = Mapping[str, Any]
 """Arrays by parameter name, such as `layers.3.gate.lora.a`."""
 
 _FUSED, _QKV = "query_key_value", {"query", "key", "value"}
-# Beside narrow matrices an adapter costs a tenth of the time, and a copy of them at most 1 GiB.
+# In a model this small an adapter takes a tenth of the time, and a merged copy at most 1 GiB.
 _MOST_WEIGHTS_MERGED = 2**28
 
 

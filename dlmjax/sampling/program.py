@@ -70,7 +70,7 @@ class Program:
 
     @property
     def can_skip_committed(self) -> bool:
-        """Whether masks only go, and nothing reads the logits at committed positions."""
+        """Whether commits are final, and nothing reads the logits at committed positions."""
         foreign_count = self.schedule.needs_model and self.rule.schedule is None
         reads_all = self.rule.reads_committed or self.rule.adjust or self.revises or foreign_count
         return self.block_length == self.window and not reads_all

@@ -64,7 +64,7 @@ def student_row(example: Example, response: Ids, commit_step: Ids, context: Cont
     last_token = np.flatnonzero(response != context.filler_id).max(initial=-1)
     eligible = commit_step[: last_token + 2]
     masked_after = (eligible > np.arange(commit_step.max() + 1)[:, None]).sum(axis=1)
-    # Masks only go, so the states that qualify come first, and state 0 is the most masked.
+    # No token is masked again, so the states that are over half masked come first.
     state = int(random.integers(max(np.sum(2 * masked_after > len(eligible)), 1)))
     # Last committed first: what a later state still masks is then a prefix of these.
     scored = np.argsort(-eligible, kind="stable")[: masked_after[state]]
@@ -135,17 +135,17 @@ def teacher_targets(rows: Sequence[Row], batch: Batch, context: Context) -> Targ
         widest = int(max(each.stop - each.start for each in chosen))
         span = min(round_up(widest, max(slots // 4, 32)), slots)
         canvases = [_canvas(rows[each.row], each.state, teacher.config.mask_id) for each in chosen]
-        corners, shares = np.zeros((size, 2), np.int32), np.zeros((size, span), np.float32)
+        origins, shares = np.zeros((size, 2), np.int32), np.zeros((size, span), np.float32)
         for index, query in enumerate(chosen):
             start = min(query.start, slots - span)
-            corners[index] = query.row, start
+            origins[index] = query.row, start
             shares[index, : query.stop - start] = query.shares[start : query.stop]
-        positions = batch.positions[corners[:, :1], corners[:, 1:] + np.arange(span)]
-        inputs = (pad_rows(canvases, size, width), batch.lengths[corners[:, 0]], positions)
+        positions = batch.positions[origins[:, :1], origins[:, 1:] + np.arange(span)]
+        inputs = (pad_rows(canvases, size, width), batch.lengths[origins[:, 0]], positions)
         hidden = teacher(*jax.device_put(inputs, row_sharding(mesh)))
         # Waiting for the batch before this one bounds the work, and memory, that is queued.
         targets = _add_to_targets(
-            targets.block_until_ready(), teacher.unembedding, hidden, corners, shares
+            targets.block_until_ready(), teacher.unembedding, hidden, origins, shares
         )
     return jax.jit(split_by_row, donate_argnums=0)(targets) if mesh.size > 1 else targets
 
@@ -188,7 +188,7 @@ def _add_to_targets(
     targets: Targets,
     head: Vocabulary,
     hidden: Hidden,
-    corners: Int[Array, "states 2"],
+    origins: Int[Array, "states 2"],
     shares: Float[Array, "states span"],
 ) -> Targets:
     """A state at a time: the logits of a whole batch would take gigabytes."""
@@ -201,7 +201,7 @@ def _add_to_targets(
         probs += jax.lax.dynamic_slice(targets, (row, start, 0), probs.shape)
         return _split_by_token(jax.lax.dynamic_update_slice(targets, probs, (row, start, 0))), None
 
-    return jax.lax.scan(add, targets, (hidden, corners, shares))[0]
+    return jax.lax.scan(add, targets, (hidden, origins, shares))[0]
 
 
 def kl_from_teacher(log_probs: LogProbs, target: Float[Array, " vocab"]) -> Scalar:
