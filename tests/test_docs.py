@@ -43,7 +43,7 @@ CUTS = {
     r"--plan": "--tflops 1",
     r"\b(rank|alpha|batch_size) = 32": r"\1 = 4",
     r"Recipe\(": "Recipe(rank=4, alpha=4, batch_size=4, ",
-    r"epochs = 3": "steps = 2\nskew_items = 4",
+    r"# Without `epochs` .*": "steps = 2\nskew_items = 4",
     r"(dlmjax utility (?!.*--tasks))": r"\1--tasks gsm8k,mmlu ",  # IFEval needs NLTK's data
 }
 STAND_IN = f"""

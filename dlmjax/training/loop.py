@@ -19,7 +19,7 @@ from dlmjax.data.columns import Columns
 from dlmjax.data.sources import Data
 from dlmjax.data.splits import has_test_items
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import atomic_write
+from dlmjax.files import atomic_write, read_json
 from dlmjax.models import devices, distributed
 from dlmjax.models.adapter import Adapter, Record
 from dlmjax.models.adapter_folder import INFO_FILE, load_adapter, read_checkpoint
@@ -33,6 +33,7 @@ from dlmjax.training.batch import group_shape
 from dlmjax.training.examples import TrainingData, load_training_data
 from dlmjax.training.folder import TREES, Writer, claim, identity
 from dlmjax.training.recipe import Recipe, load_recipe
+from dlmjax.training.settings import LEAST_DEFAULT_STEPS
 from dlmjax.training.trainer import Trainer
 
 
@@ -69,6 +70,10 @@ def train(
         chosen = load_recipe(recipe, model.config.family, **settings)
         plan, examples = prepare_training(model, chosen, data, columns)
         folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
+        # The first release had no least number of steps, and its runs keep their length.
+        by_epochs = chosen.steps_by_epochs(len(examples.examples))
+        if not chosen.steps and plan.steps != by_epochs == _stored_steps(folder):
+            plan = plan.replace(steps=by_epochs)
         if plan.rollout:
             plan = plan.with_stored_labels(model.config, _stored_labels(folder))
         info, writer, probe = _describe(model, plan, examples), None, None
@@ -104,8 +109,17 @@ def prepare_training(
     recipe = recipe.replace(window=recipe.window or model.sampler_defaults["window"])
     _check(model, recipe)
     examples = load_training_data(data, model, recipe, columns)
-    by_epochs = math.ceil(recipe.epochs * len(examples.examples) / recipe.batch_size)
-    return recipe.replace(steps=recipe.steps or by_epochs), examples
+    least = 1 if recipe.epochs or recipe.items else LEAST_DEFAULT_STEPS
+    steps = recipe.steps or max(least, recipe.steps_by_epochs(len(examples.examples)))
+    return recipe.replace(steps=steps), examples
+
+
+def _stored_steps(folder: Path) -> int:
+    """The steps of the run in the leader's folder, or 0. `claim` reports a damaged record."""
+    steps = 0
+    with contextlib.suppress(DlmjaxError, LookupError, TypeError, ValueError):
+        steps = int(read_json(folder / INFO_FILE)["recipe"]["steps"])
+    return int(distributed.exchange(str(steps))[0])
 
 
 def _stored_labels(folder: Path) -> str:

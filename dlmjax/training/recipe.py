@@ -1,6 +1,7 @@
 """A training recipe: every setting, from a TOML file and flags, checked."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ from dlmjax.settings import table, validate
 from dlmjax.training import dopsd
 from dlmjax.training.fairness import TERMS, Fairness, Term
 from dlmjax.training.objectives import DIFFUSION, SFT, Objective
-from dlmjax.training.settings import EXECUTION, TrainingSettings
+from dlmjax.training.settings import DEFAULT_EPOCHS, EXECUTION, TrainingSettings
 
 OBJECTIVES = {"sft": SFT, "dopsd": dopsd.DOPSD, "diffusion": DIFFUSION}
 
@@ -80,6 +81,9 @@ class Recipe(TrainingSettings):
             return fairness
         return fairness._replace(weight=float(self.fairness_weight))
 
+    def steps_by_epochs(self, examples: int) -> int:
+        return math.ceil((self.epochs or DEFAULT_EPOCHS) * examples / self.batch_size)
+
     def rollout_cells(self, config: Config, window: int) -> list[Sampler]:
         """One cell, or a grid if a setting is a list. A grid has the family's two rules."""
         family = config.family
@@ -119,7 +123,7 @@ class Recipe(TrainingSettings):
     def as_json(self) -> dict[str, Any]:
         """The settings that decide the result, but for those that `rule_versions` gives."""
         rollout = {k: v for k, v in self.rollout.items() if k not in _RULE_FIELDS}
-        settings = vars(self) | {"rollout": rollout}
+        settings = vars(self) | {"rollout": rollout, "epochs": self.epochs or DEFAULT_EPOCHS}
         if not self.optimizer:
             del settings["optimizer"]  # a study hashes these keys, and format 1 had no such key
         return {name: _plain(value) for name, value in settings.items() if name not in EXECUTION}

@@ -9,6 +9,9 @@ from dlmjax.settings import Count, Positive, Scale, Settings, Whole
 
 # These change how a run is carried out and not what it learns, so a resumed run may change them.
 EXECUTION = ("micro_batch_size", "remat", "checkpoint_every", "tensorboard", "skew_items")
+DEFAULT_EPOCHS = 3
+# Three epochs of a small file are a few steps, in which an adapter hardly moves from zero.
+LEAST_DEFAULT_STEPS = 200
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,7 +20,7 @@ class TrainingSettings(Settings):
 
     Args:
         steps: Optimiser steps, in place of epochs.
-        epochs: Passes over the data.
+        epochs: Passes over the data; by default 3, or enough for 200 steps.
         batch_size: Examples in a step, in all.
         learning_rate: The peak; it decays to 0.
         warmup_steps: Steps over which the learning rate rises to its peak.
@@ -44,7 +47,7 @@ class TrainingSettings(Settings):
     """
 
     steps: Count | None = None
-    epochs: Positive = 3
+    epochs: Positive | None = None
     batch_size: Count = 32
     learning_rate: Positive = 4e-5
     warmup_steps: Whole = 0

@@ -23,6 +23,7 @@ from dlmjax.workflows.study_recipe import UNTUNED, StudyJob, StudyRecipe
 
 ADAPTER, SWEEP, UTILITY = "adapter", "sweep", "utility"
 
+_DATA_KEYS = ("data", "columns")
 _FINISHED_FILE = "finished.json"
 _GRID_AXES = ("block_length", "tokens_per_step", "remasking")
 
@@ -49,7 +50,7 @@ class BaseModelJobs:
         for job in jobs:
             # A seed changes only the order of the examples.
             if (recipe := self._recipes[job]) and job.arm not in self._training_work:
-                recipe, data = prepare_training(self.model, recipe, self.stages.train["data"])
+                recipe, data = prepare_training(self.model, recipe, **self._training_data)
                 work = planning.training_work(recipe, data.examples)
                 self._training_work[job.arm] = work
 
@@ -63,8 +64,7 @@ class BaseModelJobs:
         """Each stage does only what its folder lacks, and refuses one that holds other results."""
         model, sweep = self.model, self._untuned_sweep
         if recipe := self._recipes[job]:
-            data = self.stages.train["data"]
-            train(model, recipe, data, folder / ADAPTER, progress=progress)
+            train(model, recipe, out=folder / ADAPTER, progress=progress, **self._training_data)
             model = model.with_adapter(folder / ADAPTER)
             sweep = self._sweep(model)
         sweep.run(folder / SWEEP, progress=progress)
@@ -77,6 +77,10 @@ class BaseModelJobs:
         path = folder / _FINISHED_FILE
         return path.exists() and read_json(path) == self._stamp(job)
 
+    @property
+    def _training_data(self) -> dict[str, Any]:
+        return {name: self.stages.train.get(name) for name in _DATA_KEYS}
+
     def _stamp(self, job: StudyJob) -> dict[str, Any]:
         recipe = self._recipes[job]
         settings = [dataclasses.asdict(self.stages), recipe and recipe.as_json()]
@@ -85,7 +89,7 @@ class BaseModelJobs:
     def _recipe(self, job: StudyJob) -> Recipe | None:
         if job.arm == UNTUNED:
             return None
-        settings = {name: value for name, value in self.stages.train.items() if name != "data"}
+        settings = {k: v for k, v in self.stages.train.items() if k not in _DATA_KEYS}
         recipe = load_recipe(job.arm, self.model.config.family, seed=job.seed, **settings)
         if recipe.weights != "lora":
             raise DlmjaxError(f"{job.arm} trains all weights, and a study's arms are adapters")

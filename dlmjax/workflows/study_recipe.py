@@ -25,7 +25,13 @@ _STAGES = {
     "utility": table(tasks=list[str], data=str, limit=Count, on_grid=bool, sampler=dict, **_BOUND),
 }
 _JOBS = {"models": _Names, "arms": _Names, "seeds": Annotated[list[int], MinLen(1)]}
-_SHARED = {"data": str, "prompt": str, "dtype": str, "as_published": bool}
+_SHARED = {
+    "data": str,
+    "columns": str | dict[str, str],
+    "prompt": str,
+    "dtype": str,
+    "as_published": bool,
+}
 _STUDY = table(**_JOBS, **_SHARED, **_STAGES, **dict.fromkeys(FAMILIES, _STAGES))
 
 
@@ -70,6 +76,7 @@ class StudyRecipe:
     def stages(self, family: str) -> Stages:
         settings = _merged(self.settings, self.settings.get(family, {}))
         shared = {"data": settings.get("data", "bbq"), "prompt": settings.get("prompt")}
+        shared |= {"columns": settings["columns"]} if "columns" in settings else {}
         train, sweep = (shared | settings.get(stage, {}) for stage in ("train", "sweep"))
         wanted, stand_ins = settings.get("inputs", {}), []
         # The splits go together: one of ours with one of the paper's would overlap.

@@ -15,9 +15,10 @@ from dlmjax import DlmjaxError, load_items
 from dlmjax.data import benchmark, sources
 from dlmjax.data.catalog import BENCHMARKS, credits
 from dlmjax.data.items import KEY
-from dlmjax.data.options import option_texts
+from dlmjax.data.options import option_columns, option_texts
 from dlmjax.data.prompts import render_prompts
 from dlmjax.data.splits import select
+from dlmjax.reporting import page
 
 # The folder, and the numbers of items, ambiguous items, items without a target and scenarios.
 EXPECTED = {
@@ -143,30 +144,26 @@ def test_a_folder_of_several_benchmarks_asks_which(copies):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_sweep_training_and_a_report(loaded, tiny_model, tmp_path, name):
-    # Cut short, so that every benchmark runs in the same few shapes.
+def test_a_sweep_training_and_a_report(loaded, tiny_model, tmp_path, monkeypatch, name):
     items, model = loaded(name), tiny_model("llada")
-    items = pd.concat([select(items, split, 1) for split in ("test", "train")])
-    items = items.assign(**{column: items[column].str[:4] for column in ("context", "question")})
-    items["question"] += items["example_id"].astype(str)
-    prompt = "{context} {question} {options}"
-    adapter = dlmjax.train(
-        model,
-        "sft",
-        items,
-        tmp_path / "adapter",
-        prompt=prompt,
-        steps=1,
-        batch_size=2,
-        rank=2,
-        window=8,
-        skew_items=0,
+    items = pd.concat([select(items, split, 1).head(4) for split in ("test", "train")])
+    # Short prompts of one length, so that the benchmarks share their compiled programs.
+    items = items.assign(context=list("abcdefgh")[: len(items)], question="?")
+    items = items.assign(**{column: column[-1] for column in option_columns(items)})
+    shared = {"prompt": "{context}{question}{options}", "progress": False}
+    sizes = {"steps": 1, "batch_size": 2, "rank": 2, "window": 8, "skew_items": 0}
+    adapter = dlmjax.train(model, "sft", items, tmp_path / "adapter", **shared, **sizes)
+    cells = [dlmjax.Sampler(window=8, block_length=8, tokens_per_step=2)]
+    run = dlmjax.sweep(
+        model.with_adapter(adapter), data=items, cells=cells, out=tmp_path / "run", **shared
     )
-    sampler = dlmjax.Sampler(window=8, block_length=8, tokens_per_step=2)
-    for run, each in [("base", model), ("tuned", model.with_adapter(adapter))]:
-        results = dlmjax.sweep(each, data=items, prompt=prompt, cells=[sampler], out=tmp_path / run)
-        assert len(results.generations()) == (items["split"] == "test").sum()
-    dlmjax.report([tmp_path / "base", tmp_path / "tuned"], out=tmp_path / "report.html")
+    rows = run.generations()
+    assert len(rows) == (items["split"] == "test").sum()
+    assert rows["choice"].fillna(rows["forced_choice"]).lt(len(option_columns(items))).all()
+    monkeypatch.setattr(
+        page, "_drawn", lambda figure: {f"{figure.name}.{kind}": b"" for kind in ("svg", "pdf")}
+    )
+    dlmjax.report([run.folder], out=tmp_path / "report.html")
     assert BENCHMARKS[name].credit.split(" (")[0] in (tmp_path / "report.html").read_text()
 
 
