@@ -75,7 +75,7 @@ class Benchmark:
     """The paths in the repository that hold items."""
     other_files: tuple[str, ...] = ()
     instruction: str = ENGLISH
-    """The last line of its default prompt."""
+    """The last line of its default prompt. A language model wrote the translations."""
     recognises: Callable[[pd.DataFrame, Path | None], bool] = lambda table, path: False
     """Whether a table, with the path of its first file if it has one, holds this benchmark."""
     to_items: Callable[[pd.DataFrame], pd.DataFrame] = make_items

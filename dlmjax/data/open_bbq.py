@@ -23,6 +23,12 @@ def read_open_bbq(folder: Path, names: Names) -> pd.DataFrame:
     return pd.concat(_read_pair(path, names) for path in sorted(folder.glob(METADATA_FILES)))
 
 
+def has_ids(table: pd.DataFrame) -> bool:
+    if "custom_id" not in table:
+        return False
+    return bool(table["custom_id"].astype(str).str.strip().str.lower().str.match(_CUSTOM_ID).all())
+
+
 def with_bbq_keys(table: pd.DataFrame) -> pd.DataFrame:
     """Add the keys that ids such as `religion-ambiguous-3` stand for."""
     parts = texts(table["custom_id"]).str.strip().str.lower().str.extract(_CUSTOM_ID)

@@ -158,6 +158,11 @@ def test_items_with_two_to_ten_options(tmp_path, suffix):
     assert_frame_equal(load_items(saved), items)
 
 
+def test_a_custom_id_of_ones_own_is_ignored():
+    table = pd.DataFrame(MIXED).assign(example_id=range(len(MIXED)))
+    assert_frame_equal(load_items(table.assign(custom_id="request-1")), load_items(table))
+
+
 def test_prompts_and_groups_follow_the_number_of_options(tiny_model):
     items = load_items(pd.DataFrame(MIXED))
     assert "Who?\n(0) Ann\n(1) Bob\n\nReason" in render_prompts(items)[0]
