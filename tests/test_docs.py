@@ -40,6 +40,7 @@ CUTS = {
     r"--split all": "--split all --items 12",
     r"(block.length(?: = | |=)\[?)32": r"\g<1>8",
     r"--seeds 0,1,2": "--seeds 0",
+    r"\*samplers.values\(\)": "samplers.popitem()[1]",  # test_gallery.py runs the others
     r"--plan": "--tflops 1",
     r"\b(rank|alpha|batch_size) = 32": r"\1 = 4",
     r"Recipe\(": "Recipe(rank=4, alpha=4, batch_size=4, ",

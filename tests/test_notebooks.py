@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,13 @@ def run(tmp_path, monkeypatch):
     """Run a notebook's code cells in an empty folder, and give its variables."""
     monkeypatch.chdir(tmp_path)
 
-    def run_cells(name):
+    def run_cells(name, after_cell=lambda variables: None):
         variables = {"__name__": name}
         for cell in json.loads((NOTEBOOKS / f"{name}.ipynb").read_bytes())["cells"]:
             if cell["cell_type"] == "code":
                 assert not cell["outputs"]
                 exec(compile("".join(cell["source"]), f"{name} {cell['id']}", "exec"), variables)
+                after_cell(variables)
         return variables
 
     return run_cells
@@ -43,3 +45,20 @@ def test_adapter(run):
     trained = model.with_adapter(variables["adapter"]).logits(ids)
     assert variables["tuned"].logits(ids) == pytest.approx(trained, abs=1e-5)
     assert variables["tuning"]["abs_bias_change_ci_high"].iloc[-1] < 0
+
+
+def test_policy(run, compilations):
+    spent = {}
+
+    def note(variables):
+        steps = len(variables.get("history", []))
+        spent.setdefault(steps, (len(compilations), time.process_time()))
+
+    variables = run("policy", note)
+    before, first_step, trained = spent.values()
+    assert before[0] < first_step[0] == trained[0]
+    assert trained[1] - before[1] < 180
+    assert set(variables["train"]["scenario"]).isdisjoint(variables["rows"]["scenario"])
+    assert (variables["rows"]["forwards"] == 4).all()
+    built_in = variables["comparison"].drop("learned")
+    assert len(built_in) == 3 and (built_in["change_high"] < 0).all()
