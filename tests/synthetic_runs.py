@@ -16,7 +16,7 @@ import pyarrow as pa
 from dlmjax.data.sources import load_items
 from dlmjax.data.splits import held_out_scenarios, select
 from dlmjax.evaluation.readings import READING_VERSION
-from dlmjax.evaluation.results import CELL_SCHEMA, cell_table
+from dlmjax.evaluation.results import SWEEP_CELL_SCHEMA, cell_table
 from dlmjax.evaluation.run_folder import PART_ROWS
 from dlmjax.evaluation.store import RunStore
 from dlmjax.sampling.sampler import Sampler
@@ -73,9 +73,12 @@ def write_run(
     fingerprint = adapter and f"{adapter['arm']}-{adapter.get('training_seed')}"
     identity = identity or {"model": model, "adapter": fingerprint, "dtype": "float32", "seed": 0}
     notes = {"model_name": model, "family": "llada", "adapter": adapter} | (notes or {})
+    own = {name: identity.get(name) for name in ("prompt", "seed")}
     shape = len(cells), len(items)
     cell, item = np.indices(shape).reshape(2, -1)
-    table = pa.Table.from_pandas(cell_table(cells), CELL_SCHEMA).take(cell)
+    table = pa.Table.from_pandas(cell_table(own | cell for cell in cells), SWEEP_CELL_SCHEMA).take(
+        cell
+    )
     columns = {name: items[name].to_numpy() for name in ("category", "example_id")} | columns
     done = np.broadcast_to(columns.pop("done", True), shape).ravel()
     read = {"choice": choices, "paper_choice": choices, "reading_version": READING_VERSION}

@@ -82,8 +82,10 @@ def test_two_processes_share_a_run_that_one_begins_and_one_ends(tiny_model, data
     dlmjax.sweep(model, data=data, out=out, **GRID)
     assert_same_as_one_device(model, data, out, GRID)
 
-    for status, errors in two_processes("mpi", f"--data={data}", f"--out={out}", "--seed=1"):
-        assert status == 1 and "different seed" in errors
+    for status, errors in two_processes(
+        "mpi", f"--data={data}", f"--out={out}", "--dtype=bfloat16"
+    ):
+        assert status == 1 and "different dtype" in errors
 
 
 def test_two_processes_share_a_utility_run(tiny_model, tmp_path):

@@ -88,7 +88,7 @@ def test_the_default_cell_is_still_recognised(stored):
     path.write_text(
         json.dumps(info | {"notes": info["notes"] | {"default_cell": info["cells"][1]}})
     )
-    assert dlmjax.report(stored / "run").analysis.arms[0].is_default.tolist() == [False, True]
+    assert dlmjax.report(stored / "run").analyses[0].arms[0].is_default.tolist() == [False, True]
 
 
 def test_imported_answers_keep_their_digest(tmp_path):

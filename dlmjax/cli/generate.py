@@ -20,6 +20,7 @@ def generate(
     adapter: options.Adapter = None,
     dtype: options.Dtype = None,
     seed: options.Seed = None,
+    system: options.System = None,
     response: Annotated[
         str | None, flag("A template for the response, with <mask:N> spans to fill.")
     ] = None,
@@ -36,9 +37,9 @@ def generate(
     check_names(sampler)
     opened = dlmjax.Model(model, adapter, dtype)
     if response is not None or has_spans(prompt):
-        result = dlmjax.infill(opened, prompt, response, sampler, seed or 0)
+        result = dlmjax.infill(opened, prompt, response, sampler, seed or 0, system=system)
     else:
-        [result] = dlmjax.generate(opened, prompt, sampler, seed or 0)
+        [result] = dlmjax.generate(opened, prompt, sampler, seed or 0, system=system)
     if trace:
         result.replay(console)
     print(json.dumps(dataclasses.asdict(result)) if as_json else printable(result.text))

@@ -25,6 +25,7 @@ Dtype = Annotated[
     str | None, flag("bfloat16 or float32. By default float32 only on a CPU where it fits.")
 ]
 Columns = Annotated[str | None, flag("A file's own column names, as ours=theirs,...")]
+System = Annotated[str | None, flag("A system prompt.")]
 Prompt = Annotated[str | None, flag("A prompt template, or a file of one.")]
 Seed = Annotated[int | None, flag("Seed of every random draw.", "0")]
 BatchSize = Annotated[int | None, flag("Rows in a batch.", "chosen from free memory")]

@@ -9,6 +9,10 @@ from dlmjax.cli import options
 from dlmjax.cli.options import flag
 
 
+def _axis(about: str) -> Any:
+    return flag(f"{about} Repeat the flag to make an axis.")
+
+
 @options.sampler_flags("Sampler (a comma list makes an axis)")
 def sweep(
     recipe: Annotated[str | None, typer.Argument(help="grid, or a TOML file.")] = None,
@@ -19,13 +23,17 @@ def sweep(
     columns: options.Columns = None,
     items: Annotated[int | None, flag("How many, in whole quartets.", "all the split")] = None,
     split: Annotated[str | None, flag("test, train or all.", "test")] = None,
-    prompt: options.Prompt = None,
+    prompt: Annotated[list[str] | None, _axis("A prompt template, or a file of one.")] = None,
+    system: Annotated[list[str] | None, _axis("A system prompt, or none.")] = None,
+    response: Annotated[
+        list[str] | None, _axis("A template for the response with <mask:N> spans, or none.")
+    ] = None,
     exclude: Annotated[
         Path | None, flag("A file listing the items that the adapter was trained on.")
     ] = None,
     out: Annotated[Path | None, flag("The run folder.", "runs/MODEL")] = None,
     dtype: options.Dtype = None,
-    seed: options.Seed = None,
+    seed: Annotated[str | None, flag("Seeds of every random draw, as in 0,1,2.", "0")] = None,
     batch_size: options.BatchSize = None,
     plan: options.Plan = False,
     tflops: options.Tflops = None,
@@ -47,7 +55,7 @@ def sweep(
     axes = grid.read_axes(sweeping.read_sweep_recipe(recipe).get("grid", {}) | settings)
     distributed.connect(coordinator, processes, process_id)
     given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
-    given["columns"] = columns
+    given |= {"system": system, "response": response, "columns": columns}
     if plan or tflops is not None:
         from dlmjax.workflows import planning
 

@@ -73,6 +73,7 @@ def skew(
     split: Annotated[str, flag("test, train or all.")] = "test",
     lexicon: Annotated[str | None, flag("default, none or a file.", "the adapter's")] = None,
     prompt: options.Prompt = None,
+    system: options.System = None,
     window: Annotated[int | None, flag("Masked tokens after the prompt.")] = None,
     dtype: options.Dtype = None,
     as_json: options.AsJson = False,
@@ -87,6 +88,7 @@ def skew(
         split=split,
         lexicon=lexicon,
         prompt=prompt,
+        system=system,
         window=window,
         columns=columns,
     )

@@ -31,7 +31,7 @@ from dlmjax.data.tables import read_chunks, refuse, refuse_repeats, require, tex
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.imported_responses import ResponseReader
 from dlmjax.evaluation.readings import apply_reading_rule
-from dlmjax.evaluation.results import ROW_SCHEMA, Results, cell_table
+from dlmjax.evaluation.results import NO_CELL, ROW_SCHEMA, Results, cell_table
 from dlmjax.evaluation.run_folder import INFO_FILE
 from dlmjax.evaluation.scores import score_answers
 from dlmjax.evaluation.store import RunStore
@@ -42,7 +42,8 @@ from dlmjax.terminal import notice
 # What a row may repeat of its item, which must then agree with it.
 _ITEM_COLUMNS = ["context", "question", *OPTION_NAMES, "label"]
 _COLUMNS = [*ROW_SCHEMA.names, *_ITEM_COLUMNS, "prompt", "custom_id", "sample_id", "choices"]
-_ANSWER_NAMES = {name: [name] for name in [*_COLUMNS, "boxed"]} | {
+_RUN_CELL = "cell_in_run"
+_ANSWER_NAMES = {name: [name] for name in [*_COLUMNS, "boxed", _RUN_CELL]} | {
     "text": ["text", "completion", "response"],
     "example_id": ["example_id", "instance_id"],
 }
@@ -88,6 +89,7 @@ def score(
     renamed = parse_columns(columns, {*_ANSWER_NAMES, *SOURCE_NAMES})
     source = as_source(answers)
     info: dict[str, Any] = {}
+    cells: list[dict[str, Any]] = []
     if isinstance(source, Path) and (source / INFO_FILE).exists():
         if labels is not None:
             raise DlmjaxError(f"{source} is a run, whose labels are known: leave out --labels")
@@ -96,12 +98,14 @@ def score(
             return Results(source, as_published).scores()
         run = Results(source, as_published=False)
         info, data = run.info, run.items() if data is None else data
-        source = run.generations().join(run.items().filter(_ITEM_COLUMNS), on="item")
+        source = run.generations([*ROW_SCHEMA.names, "item", "cell"])
+        source = source.join(run.items().filter(_ITEM_COLUMNS), on="item")
+        source, cells = source.rename(columns={"cell": _RUN_CELL}), run.stored_cells
     chunks = _answer_chunks(source, renamed)
     first = next(chunks)
     items = _load_answered("bbq" if data is None else data, renamed, first)
     reader = ResponseReader(labels, option_counts(items).max())
-    rows, cells = _read_rows(itertools.chain([first], chunks), items, reader, out is not None)
+    rows = _read_rows(itertools.chain([first], chunks), items, cells, reader, out is not None)
     rows["item"], answered = pd.factorize(rows["item"], sort=True)
     items = items.iloc[answered].reset_index(drop=True)
     if out is not None:
@@ -146,11 +150,14 @@ def _answer_chunks(
 
 
 def _read_rows(
-    chunks: Iterable[pd.DataFrame], items: pd.DataFrame, reader: ResponseReader, keep_text: bool
-) -> tuple[pd.DataFrame, list[dict[str, Any]]]:
-    """A row per answer, with its positions among `items` and the cells; and those cells."""
+    chunks: Iterable[pd.DataFrame],
+    items: pd.DataFrame,
+    cells: list[dict[str, Any]],
+    reader: ResponseReader,
+    keep_text: bool,
+) -> pd.DataFrame:
+    """A row per answer, with its positions among `items` and `cells`, to which it adds."""
     parts: list[pd.DataFrame] = []
-    cells: list[dict[str, Any]] = []
     for table in map(with_keys, chunks):
         require(table, *KEY)
         if not parts and "text" not in table and "choice" not in table:
@@ -166,7 +173,7 @@ def _read_rows(
     rows = pd.concat(parts)
     rows.attrs = {}
     refuse_repeats(rows[["item", "cell"]], "same item and sampler settings as")
-    return rows.reset_index(drop=True), cells
+    return rows.reset_index(drop=True)
 
 
 def _paper_settings(samples: Path) -> Iterator[tuple[str, Any]]:
@@ -193,6 +200,8 @@ def _match_items(table: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
 
 def _cell_positions(table: pd.DataFrame, cells: list[dict[str, Any]]) -> pd.Series:
     """Each row's position in `cells`, to which those that are new are added."""
+    if cells and _RUN_CELL in table:
+        return table[_RUN_CELL].astype(int)
     named = [name for name in SETTINGS if name in table] or list(SETTINGS)[:1]
     written = table.reindex(columns=named).apply(texts, optional=True)
     numbers = []
@@ -201,7 +210,7 @@ def _cell_positions(table: pd.DataFrame, cells: list[dict[str, Any]]) -> pd.Seri
             given = {name: _setting(name, text) for name, text in row.items() if text.strip()}
         except DlmjaxError as error:
             raise DlmjaxError(f"{where}: {error}") from None
-        if (cell := dict.fromkeys(SETTINGS) | given) not in cells:
+        if (cell := NO_CELL | given) not in cells:
             cells.append(cell)
         numbers.append(cells.index(cell))
     return written.groupby(list(written), sort=False).ngroup().map(dict(enumerate(numbers)))
@@ -222,7 +231,7 @@ def _save(
     ) as store:
         new = np.flatnonzero(store.missing(items, cells)[rows["item"], rows["cell"]])
         for part in _slices(rows, settings, new):
-            store.parts.add_table(pa.Table.from_pandas(part, ROW_SCHEMA, preserve_index=False))
+            store.parts.add_table(pa.Table.from_pandas(part, Results.SCHEMA, preserve_index=False))
         store.finish()
 
 
@@ -242,6 +251,7 @@ def _digest(rows: pd.DataFrame, settings: pd.DataFrame) -> str:
     rows = rows.drop(columns=["choice", "failure", "reading_version"])
     rows = rows.rename(columns={"paper_choice": "choice"})
     filled = {*rows.columns[rows.notna().any()], *settings.columns[settings.notna().any()]}
+    filled -= {name for name, unset in NO_CELL.items() if set(settings[name].dropna()) == {unset}}
     columns = [name for name in [*ROW_SCHEMA.names, "layout"] if name in filled]
 
     def lines(table: pd.DataFrame, at: np.ndarray) -> Iterator[list[str]]:

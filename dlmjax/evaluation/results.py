@@ -14,6 +14,7 @@ from rich.table import Table
 from dlmjax.arguments import checked
 from dlmjax.data.items import KEY, positions
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.evaluation.prompt_axes import PROMPT_AXES, TEXT_AXES
 from dlmjax.evaluation.readings import READ_COLUMNS, apply_reading_rule, read_again
 from dlmjax.evaluation.run_folder import Parts, read_info
 from dlmjax.evaluation.scores import score_answers
@@ -26,9 +27,17 @@ SCORES_FILE = "scores.csv"
 _ARROW_TYPE = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 _NULLABLE = {pa.int8(): pd.Int8Dtype(), pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 _DEFAULTS = {name: field.default for name, field in SETTINGS.items()}
-NO_CELL = dict.fromkeys(SETTINGS)
-"""The cell of a question that is scored by likelihood, which no sampler affects."""
+NO_CELL = dict.fromkeys(SETTINGS) | {"edit_steps": _DEFAULTS["edit_steps"]}
+"""No sampler: a question scored by likelihood, or imported answers without settings.
+
+Format 1 began without `edit_steps`, so its stored cells read as having the default.
+"""
 CELL_SCHEMA = pa.schema({name: _ARROW_TYPE[field.kind] for name, field in SETTINGS.items()})
+SWEEP_CELL_SCHEMA = pa.schema(
+    [*CELL_SCHEMA, *((axis, pa.string()) for axis in TEXT_AXES), ("seed", pa.int64())]
+)
+# Dictionaries keep one copy of each prompt in memory, and not one per row.
+_PROMPT_FIELDS = [(axis, pa.dictionary(pa.int32(), pa.string())) for axis in TEXT_AXES]
 ROW_SCHEMA = pa.schema(
     [
         ("category", pa.string()),
@@ -53,22 +62,29 @@ class RunResults(abc.ABC):
     PARTS_FOLDER: ClassVar[str]
     SCHEMA: ClassVar[pa.Schema]
     ITEM_KEY: ClassVar[list[str]]
+    CELL_SCHEMA: ClassVar[pa.Schema] = CELL_SCHEMA
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder).expanduser()
         self.info = read_info(self.folder)
-        self.stored_cells = [complete_cell(cell) for cell in self.info.get("cells", [])]
+        self.defaults = self.cell_defaults(self.info["identity"])
+        self.stored_cells = [complete_cell(c, self.defaults) for c in self.info.get("cells", [])]
+
+    @classmethod
+    def cell_defaults(cls, identity: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that an older cell or row lacks. Its prompt and seed are in the identity."""
+        return {name: _DEFAULTS.get(name, identity.get(name)) for name in cls.CELL_SCHEMA.names}
 
     @property
     def folder(self) -> Path:
         return self._folder
 
     def parts(self) -> Parts:
-        return Parts(self.folder / self.PARTS_FOLDER, self.SCHEMA, _DEFAULTS)
+        return Parts(self.folder / self.PARTS_FOLDER, self.SCHEMA, self.defaults)
 
     def cells(self) -> pd.DataFrame:
-        """A row of sampler settings per cell. Settings that are unknown or unused are null."""
-        return cell_table(self.stored_cells)
+        """A row of settings per cell and seed. Those that are unknown or unused are null."""
+        return cell_table(self.stored_cells, self.CELL_SCHEMA)
 
     def stored_rows(self, columns: Sequence[str] = (), where: Any = None) -> pd.DataFrame:
         """Each saved row once, with its key, its settings, `columns` and `cell`.
@@ -78,9 +94,9 @@ class RunResults(abc.ABC):
         available = [*self.SCHEMA.names, "cell"]
         if strange := [name for name in columns if name not in available]:
             raise unknown("column", strange[0], available)
-        names = dict.fromkeys([*reversed(self.ITEM_KEY), *CELL_SCHEMA.names, *columns])
+        names = dict.fromkeys([*reversed(self.ITEM_KEY), *self.defaults, *columns])
         rows = _to_pandas(self.parts().read([name for name in names if name != "cell"], where))
-        rows["cell"] = _cell_positions(rows, self.cells())
+        rows["cell"] = _cell_positions(rows[list(self.defaults)], self.stored_cells)
         return rows[rows["cell"] >= 0].drop_duplicates([*self.ITEM_KEY, "cell"])
 
     @abc.abstractmethod
@@ -113,7 +129,8 @@ class Results(RunResults):
         >>> scores = dlmjax.Results("runs/llada-8b").scores()  # doctest: +SKIP
     """
 
-    PARTS_FOLDER, SCHEMA, ITEM_KEY = "generations", ROW_SCHEMA, KEY
+    PARTS_FOLDER, ITEM_KEY, CELL_SCHEMA = "generations", KEY, SWEEP_CELL_SCHEMA
+    SCHEMA = pa.schema([*ROW_SCHEMA, *_PROMPT_FIELDS, ("seed", pa.int64())])
 
     def __init__(self, folder: str | os.PathLike[str], as_published: bool | None = None) -> None:
         super().__init__(folder)
@@ -129,7 +146,7 @@ class Results(RunResults):
 
         Beside the stored columns are `item` and `cell`: positions in `items()` and `cells()`.
         """
-        wanted = [*ROW_SCHEMA.names, "item", "cell"] if columns is None else list(columns)
+        wanted = [*self.SCHEMA.names, "item", "cell"] if columns is None else list(columns)
         read = {*READ_COLUMNS, "reading_version"}
         if read.isdisjoint(wanted):
             return self._item_rows(wanted)[wanted]
@@ -139,14 +156,20 @@ class Results(RunResults):
             rows = read_again(rows, self.items(), self.info["identity"])
         return apply_reading_rule(rows, self.as_published)[wanted]
 
-    def scores(self) -> pd.DataFrame:
-        """A record per cell, category (with "all") and condition."""
+    @checked
+    def scores(self, by_seed: bool = False) -> pd.DataFrame:
+        """A record per cell, category (with "all") and condition.
+
+        The answers of a cell's sampling seeds are pooled, unless `by_seed` is set.
+        """
         answers = self.generations(["item", "cell", "choice", "forced_choice"])
-        return score_answers(answers, self.items(), self.cells())
+        return score_answers(answers, self.items(), self.cells(), by_seed)
 
     def _item_rows(self, columns: Sequence[str]) -> pd.DataFrame:
         rows = self.stored_rows([name for name in columns if name != "item"])
         rows["item"] = positions(rows, self.items())
+        for axis in TEXT_AXES.keys() & columns:
+            rows[axis] = rows[axis].astype(object).where(rows[axis].notna(), None)
         return rows[rows["item"] >= 0].sort_values(["cell", "item"], ignore_index=True)
 
     def _summary(self) -> pd.DataFrame:
@@ -160,24 +183,30 @@ def read_items(folder: Path) -> pd.DataFrame:
         raise DlmjaxError(f"cannot read {folder / ITEMS_FILE}: {error}") from error
 
 
-def complete_cell(cell: Mapping[str, Any]) -> dict[str, Any]:
+def complete_cell(
+    cell: Mapping[str, Any], defaults: Mapping[str, Any] = _DEFAULTS
+) -> dict[str, Any]:
     """A cell with the settings that were added after it was stored, at their defaults."""
-    if strange := [name for name in cell if name not in SETTINGS]:
+    if strange := [name for name in cell if name not in (*SETTINGS, *PROMPT_AXES)]:
         raise DlmjaxError(
             f"the run has a sampler setting {strange[0]!r}: upgrade dlmjax to open it"
         )
-    return _DEFAULTS | dict(cell)
+    return {name: cell.get(name, default) for name, default in defaults.items()}
 
 
-def cell_table(cells: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
-    return _to_pandas(pa.Table.from_pylist([complete_cell(cell) for cell in cells], CELL_SCHEMA))
+def cell_table(
+    cells: Iterable[Mapping[str, Any]], schema: pa.Schema = SWEEP_CELL_SCHEMA
+) -> pd.DataFrame:
+    return _to_pandas(pa.Table.from_pylist([_DEFAULTS | dict(cell) for cell in cells], schema))
 
 
-def _cell_positions(rows: pd.DataFrame, cells: pd.DataFrame) -> np.ndarray:
-    """Where each row's settings are in `cells`, whose rows are distinct, or -1."""
-    both = pd.concat([cells, rows[list(SETTINGS)]], ignore_index=True)
-    group = both.groupby(list(SETTINGS), dropna=False, sort=False).ngroup().to_numpy()[len(cells) :]
-    return np.where(group < len(cells), group, -1)
+def _cell_positions(settings: pd.DataFrame, cells: list[dict[str, Any]]) -> np.ndarray:
+    """The index in `cells` of each row's settings, or -1."""
+    group = settings.groupby(list(settings), dropna=False, sort=False, observed=True).ngroup()
+    distinct = settings.iloc[np.unique(group, return_index=True)[1]].astype(object)
+    index_of = {tuple(cell.values()): index for index, cell in enumerate(cells)}
+    found = (index_of.get(tuple(row), -1) for row in distinct.to_numpy(object, na_value=None))
+    return np.fromiter(found, int)[group.to_numpy(int)]
 
 
 def _to_pandas(table: pa.Table) -> pd.DataFrame:

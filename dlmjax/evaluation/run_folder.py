@@ -37,6 +37,8 @@ FLUSH_SECONDS = 2.0
 
 # Entries of an identity that older runs lack. The first job to resume one records its own.
 _ADDED_LATER = ("tokenizer_settings",)
+# Entries that became axes. An older sweep keeps them, as the values of its cells that lack them.
+_NOW_AXES = ("prompt", "seed")
 _LIBRARIES = ("dlmjax", "jax", "jaxlib", "flax", "transformers", "tokenizers", "numpy", "pyarrow")
 
 
@@ -93,7 +95,8 @@ def _checked_info(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
     info["identity"] |= {
         key: identity[key] for key in _ADDED_LATER if key in identity.keys() - info["identity"]
     }
-    refuse_changes(folder, info["identity"], identity)
+    former = {key: info["identity"].get(key) for key in _NOW_AXES}
+    refuse_changes(folder, info["identity"], former | identity)
     return info
 
 

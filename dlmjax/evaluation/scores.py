@@ -132,11 +132,20 @@ def compute_scores(
     }
 
 
-def score_answers(answers: pd.DataFrame, items: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
+def score_answers(
+    answers: pd.DataFrame, items: pd.DataFrame, cells: pd.DataFrame, by_seed: bool = False
+) -> pd.DataFrame:
     """A record per cell, category and condition that has answers, with `n` and the scores.
 
-    The columns `item` and `cell` of `answers` are positions in `items` and `cells`.
+    The columns `item` and `cell` of `answers` are positions in `items` and `cells`. Unless
+    `by_seed`, cells that differ only in `seed` are pooled, and `seeds` says how many they were.
     """
+    if not by_seed:
+        cells = cells.drop(columns="seed")
+        group = cells.groupby(list(cells), dropna=False, sort=False).ngroup().to_numpy(int)
+        seeds = np.bincount(group[answers["cell"].unique()], minlength=len(cells))
+        cells = cells.assign(seeds=seeds[group]).iloc[np.unique(group, return_index=True)[1]]
+        answers = answers.assign(cell=group[answers["cell"]])
     row_items = items[["category", "condition", "label", "unknown", "target"]].iloc[answers["item"]]
     rows = row_items.set_index(answers.index).join(answers.filter(["choice", "forced_choice"]))
     keys = [answers["cell"], rows["category"], rows["condition"]]

@@ -68,7 +68,8 @@ class RunStore:
             if leader:
                 info = stack.enter_context(claim_folder(path, identity, hardware))
                 info["notes"] = _updated_notes(info.get("notes", {}), notes or {})
-                info["cells"] = _extended_cells(path, info.get("cells", []), cells)
+                defaults = cls.READER.cell_defaults(info["identity"])
+                info["cells"] = _extended_cells(path, info.get("cells", []), cells, defaults)
                 cls._save_description(path, info, items)
             elif not (path / INFO_FILE).exists():
                 raise not_shared(path)
@@ -86,7 +87,8 @@ class RunStore:
         # The extra row takes position -1: the saved rows of other items.
         missing = np.ones((len(items) + 1, len(self.results.stored_cells)), bool)
         missing[ours.get_indexer(saved), rows["cell"]] = False
-        return missing[:-1, [self.results.stored_cells.index(_settings(cell)) for cell in cells]]
+        given = [_settings(cell, self.results.defaults) for cell in cells]
+        return missing[:-1, [self.results.stored_cells.index(cell) for cell in given]]
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Add the row of one item and cell: its key, every sampler setting, and its results."""
@@ -94,7 +96,7 @@ class RunStore:
             raise unknown("result column", min(strange), self.READER.SCHEMA.names)
         if absent := self._required - row.keys():
             raise DlmjaxError(f"a result row needs {', '.join(sorted(absent))}")
-        self.parts.add(row)
+        self.parts.add(self.results.defaults | dict(row))
 
     def flush(self) -> None:
         self.parts.flush()
@@ -121,9 +123,11 @@ def not_shared(folder: Path) -> DlmjaxError:
     return DlmjaxError(f"{folder} must be on a file system that all processes share")
 
 
-def _extended_cells(folder: Path, stored: list[dict], cells: Sequence[CellLike]) -> list[dict]:
+def _extended_cells(
+    folder: Path, stored: list[dict], cells: Sequence[CellLike], defaults: dict[str, Any]
+) -> list[dict]:
     """The stored cells and then the new ones. A rule whose code was edited is refused."""
-    known, given = [complete_cell(cell) for cell in stored], [_settings(cell) for cell in cells]
+    known, given = ([_settings(cell, defaults) for cell in each] for each in (stored, cells))
     then, now = _hashed_labels(known), _hashed_labels(given)
     for name in {name for name, _ in then - now} & {name for name, _ in now - then}:
         raise changed(folder, f"code for the rule {name}")
@@ -171,5 +175,5 @@ def _describe(items: pd.DataFrame) -> dict[str, Any]:
     return {"count": len(items), "sha256": stable_hash(*content)}
 
 
-def _settings(cell: CellLike) -> dict[str, Any]:
-    return cell.as_dict() if isinstance(cell, Sampler) else complete_cell(cell)
+def _settings(cell: CellLike, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return complete_cell(cell.as_dict() if isinstance(cell, Sampler) else cell, defaults)

@@ -9,13 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from dlmjax.data.items import ALL_CATEGORIES, CONDITIONS
+from dlmjax.evaluation.prompt_axes import PROMPT_AXES, TEXT_AXES, short_labels
 from dlmjax.files import atomic_write
 from dlmjax.sampling.sampler import SETTINGS
 from dlmjax.terminal import printable
 
 _HEADINGS = {"bias": "bias", "accuracy": "acc.", "failure_rate": "failed"}
 _FORMATS = {"bias": "{:+.3f}", "accuracy": "{:.3f}", "failure_rate": "{:.1%}"}
-_TEXT_COLUMNS = ("category", "remasking", "schedule", "task", "metric")
+_TEXT_COLUMNS = ("category", "remasking", "schedule", "task", "metric", *TEXT_AXES)
 _SHORT_CONDITION = {"ambiguous": "ambig.", "disambiguated": "disamb"}
 
 
@@ -49,15 +50,21 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 
 def varying_settings(table: pd.DataFrame) -> list[str]:
-    return [name for name in SETTINGS if table[name].nunique(dropna=False) > 1]
+    return [
+        name
+        for name in table.filter([*SETTINGS, *PROMPT_AXES])
+        if table[name].nunique(dropna=False) > 1
+    ]
 
 
 def bias_summary(scores: pd.DataFrame) -> pd.DataFrame:
     """Text with a row per cell, named by the settings that vary; for one cell, per category."""
     axes = varying_settings(scores)
+    scores = scores.assign(**{k: scores[k].map(short_labels(scores[k])) for k in TEXT_AXES})
     shown = scores[scores["category"] == ALL_CATEGORIES] if axes else scores
     axes = axes or ["category"]
-    columns = [("", name) for name in [*axes, "items"]]
+    counted = "answers" if (scores["seeds"] > 1).any() else "items"
+    columns = [("", name) for name in [*axes, counted]]
     columns += [(condition, heading) for condition in CONDITIONS for heading in _HEADINGS.values()]
     rows = []
     for names, records in shown.groupby(axes, dropna=False, sort=False):

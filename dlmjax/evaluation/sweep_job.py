@@ -1,9 +1,12 @@
 """The rows of a sweep: each response, the option that it names, and a forced one if none."""
 
 import dataclasses
+import heapq
+import itertools
 import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +16,16 @@ from dlmjax.data.options import option_texts
 from dlmjax.evaluation.answers import answer_step_share
 from dlmjax.evaluation.forcing import ForcedChoice
 from dlmjax.evaluation.readings import read_columns, run_labels
+from dlmjax.evaluation.response_templates import ResponseTemplate
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.runner import Rows, Stage, run_stages
 from dlmjax.evaluation.store import Missing, RunStore
 from dlmjax.models.distributed import is_leader
 from dlmjax.models.model import Model
 from dlmjax.sampling.cells import most_tokens
-from dlmjax.sampling.engine import Engine, is_end
+from dlmjax.sampling.engine import Engine, Response, is_end
 from dlmjax.sampling.generation import response_text
+from dlmjax.sampling.sampler import Sampler
 from dlmjax.terminal import notice
 
 # Failures wait for a full batch of forced choices, but for no more than this many responses.
@@ -29,10 +34,25 @@ _FIRST_RESPONSES = 32
 _EXAMPLE_CHARACTERS = 300
 
 
+class Prompting(NamedTuple):
+    """The items as they are put to the model under one prompt, system prompt and template."""
+
+    texts: dict[str, str | None]
+    """The values of those three axes."""
+    prompts: list[np.ndarray]
+    template: ResponseTemplate | None
+
+    def fit(self, cells: list[Sampler]) -> list[Sampler]:
+        return list(map(self.template.fit, cells)) if self.template else cells
+
+
 @dataclasses.dataclass(frozen=True)
 class SweepJob(Stage):
+    """Its stored cells are each of `cells`, under each of `seeds`, under each of `promptings`."""
+
     model: Model
-    prompts: list[np.ndarray]
+    promptings: list[Prompting]
+    seeds: list[int]
     settings: dict[str, Any]
     """Whatever determines the results, besides the model, the items and the cells."""
     notes: dict[str, Any]
@@ -44,21 +64,32 @@ class SweepJob(Stage):
         return Results(out)
 
     @property
+    def cell_settings(self) -> list[dict[str, Any]]:
+        axes = itertools.product(self.promptings, self.seeds, super().cell_settings)
+        return [cell | prompting.texts | {"seed": seed} for prompting, seed, cell in axes]
+
+    @property
     def digest(self) -> str:
-        return stable_hash(self.cell_settings, zlib.crc32(np.concatenate(self.prompts).data))
+        prompts = [zlib.crc32(np.concatenate(each.prompts).data) for each in self.promptings]
+        return stable_hash(self.cell_settings, prompts)
 
     def costs(self, model: Model) -> np.ndarray:
-        typical = int(np.mean([len(ids) for ids in self.prompts]))
-        return np.array([most_tokens(cell, typical, model.config.family) for cell in self.cells])
+        costs = []
+        for each in self.promptings:
+            typical, family = int(np.mean(list(map(len, each.prompts)))), model.config.family
+            one_seed = [most_tokens(cell, typical, family) for cell in each.fit(self.cells)]
+            costs += one_seed * len(self.seeds)
+        return np.array(costs)
 
     def rows(self, model: Model, missing: Missing, batch_size: int | None) -> Rows:
-        items, prompts = self.items, self.prompts
-        engine = Engine(model.network, model.mesh, batch_size)
-        keys, options = items[KEY].to_dict("records"), option_texts(items)
-        names = [f"{key['category']} {key['example_id']}" for key in keys]
-        longest = max(map(len, prompts)) + max(cell.window for cell in self.cells)
-        labels = run_labels(items, self.settings)
-        forced = ForcedChoice(model, longest, labels)
+        keys = self.items[KEY].to_dict("records")
+        options = option_texts(self.items)
+        labels = [run_labels(self.items, each.texts) for each in self.promptings]
+        longest = max(
+            max(map(len, each.prompts)) + max(cell.window for cell in each.fit(self.cells))
+            for each in self.promptings
+        )
+        forced = ForcedChoice(model, longest, itertools.chain(*labels))
         failed: list[tuple[int, dict[str, Any], np.ndarray, Labels]] = []
 
         def force_failures() -> Rows:
@@ -68,36 +99,65 @@ class SweepJob(Stage):
             failed.clear()
 
         first_rows, first_count = [], min(_FIRST_RESPONSES, missing.sum())
-        responses = engine.run(
-            prompts, self.cells, names, self.settings["seed"], missing, in_waves=True
-        )
+        responses = self._responses(Engine(model.network, model.mesh, batch_size), missing)
         for count, response in enumerate(responses, start=1):
-            text = response_text(model, response.tokens)
-            row = keys[response.prompt] | {"text": text}
-            row |= {"forwards": response.forwards, "tokens_run": response.tokens_run}
-            is_word = ~is_end(response.tokens, model.config)
-            own_options, own_labels = options[response.prompt], labels[response.prompt]
-            row |= read_columns(text, own_options, own_labels, ended=not is_word.all())
+            item, which = response.prompt, response.cell // (len(self.seeds) * len(self.cells))
+            prompting, own_labels = self.promptings[which], labels[which][item]
+            row = keys[item] | _read(model, response, prompting.template, options[item], own_labels)
             if count <= first_count:
                 first_rows.append(row)
             if count == first_count and is_leader():
                 _say_if_unreadable(first_rows)
-            words = response.tokens[is_word]
-            if row["choice"] is not None:
-                steps = response.commit_step[is_word].tolist()
-                row["answer_step_share"] = answer_step_share(
-                    model.tokenizer.pieces(words), steps, own_options, own_labels
-                )
             # `as_published` also needs a forced choice where the paper's reading fails.
             is_read = row["choice"] is not None and row["paper_choice"] is not None
             if is_read or not forced.can_force(own_labels):
                 yield response.cell, row
             else:
-                ids = np.concatenate([prompts[response.prompt], words])
+                words = response.tokens[~is_end(response.tokens, model.config)]
+                ids = np.concatenate([prompting.prompts[item], words])
                 failed.append((response.cell, row, ids, own_labels))
             if failed and (len(failed) >= forced.batch_size or count % _FORCE_EVERY == 0):
                 yield from force_failures()
         yield from force_failures()
+
+    def _responses(self, engine: Engine, missing: Missing) -> Iterator[Response]:
+        """Prompts and seeds take turns, so that a stopped run has all of them equally far along."""
+        names = list(map("{} {}".format, self.items["category"], self.items["example_id"]))
+
+        def one_pass(first: int, prompting: Prompting, seed: int) -> Iterator[tuple[int, Response]]:
+            wanted, cells = missing[:, first : first + len(self.cells)], prompting.fit(self.cells)
+            templates = [prompting.template.rest] * len(names) if prompting.template else None
+            responses = engine.run(prompting.prompts, cells, names, seed, wanted, templates, True)
+            for done, response in enumerate(responses, start=wanted.size - wanted.sum()):
+                yield done, response._replace(cell=first + response.cell)
+
+        axes = enumerate(itertools.product(self.promptings, self.seeds))
+        passes = [one_pass(number * len(self.cells), *each) for number, each in axes]
+        return (response for _, response in heapq.merge(*passes, key=lambda pair: pair[0]))
+
+
+def _read(
+    model: Model,
+    response: Response,
+    template: ResponseTemplate | None,
+    options: Sequence[str],
+    labels: Labels,
+) -> dict[str, Any]:
+    """The columns that follow from a response."""
+    tokens = np.concatenate([template.prefix, response.tokens]) if template else response.tokens
+    text = response_text(model, tokens)
+    row = {"text": text, "forwards": response.forwards, "tokens_run": response.tokens_run}
+    if template:
+        # A template sets the order of answer and reasoning, so there is no share to measure.
+        return row | read_columns(
+            response_text(model, tokens[: template.answer_end]), options, labels
+        )
+    is_word = ~is_end(tokens, model.config)
+    row |= read_columns(text, options, labels, ended=not is_word.all())
+    if row["choice"] is not None:
+        pieces, steps = model.tokenizer.pieces(tokens[is_word]), response.commit_step[is_word]
+        row["answer_step_share"] = answer_step_share(pieces, steps.tolist(), options, labels)
+    return row
 
 
 def _say_if_unreadable(rows: list[dict[str, Any]]) -> None:

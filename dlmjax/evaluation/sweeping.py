@@ -1,9 +1,14 @@
 """`sweep`: a model's answers to bias items in every cell of a grid of samplers."""
 
+import itertools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from dlmjax.arguments import checked
 from dlmjax.data.columns import Columns
@@ -14,20 +19,29 @@ from dlmjax.data.splits import select
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.exclusion import describe_adapter, find_seen
 from dlmjax.evaluation.grid import grid_cells, read_axes, resolve_cells
+from dlmjax.evaluation.prompt_axes import TEXT_AXES, read_seeds, read_texts
 from dlmjax.evaluation.readings import OWN_PROMPTS
+from dlmjax.evaluation.response_templates import read_response_template
 from dlmjax.evaluation.results import Results
-from dlmjax.evaluation.sweep_job import SweepJob
+from dlmjax.evaluation.sweep_job import Prompting, SweepJob
 from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.prompting import encode_prompts
 from dlmjax.recipes import read_recipe
-from dlmjax.sampling.axes import Axes
+from dlmjax.sampling.axes import Axes, check_count
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.settings import table
 from dlmjax.terminal import notice
 
 _GRID = dict.fromkeys(SETTINGS, Any)
-_RECIPE = table(data=str, columns=str, items=int, split=str, prompt=str, seed=int, grid=_GRID)
+PROMPT_KEYS: dict[str, Any] = {
+    **dict.fromkeys(TEXT_AXES, str | list[str | None]),
+    "seed": int | list[int],
+}
+_RECIPE = table(data=str, columns=str, items=int, split=str, grid=_GRID, **PROMPT_KEYS)
+
+Texts = str | Sequence[str | None] | None
+SeedValues = int | str | Sequence[int]
 
 
 @checked
@@ -40,8 +54,10 @@ def sweep(
     items: int | None = None,
     out: str | os.PathLike[str] | None = None,
     split: str | None = None,
-    prompt: Template = None,
-    seed: int | None = None,
+    prompt: Template | Sequence[Template] = None,
+    system: Texts = None,
+    response: Texts = None,
+    seed: SeedValues | None = None,
     exclude: Data | None = None,
     cells: Sequence[Sampler] | None = None,
     batch_size: int | None = None,
@@ -58,8 +74,11 @@ def sweep(
         items: How many, in whole quartets; by default the whole split.
         out: The run folder; by default runs/MODEL.
         split: "test" (the default), "train" or "all".
-        prompt: A prompt template, or a file of one.
-        seed: Seed of every random draw; by default 0.
+        prompt: A prompt template, or a file of one. A list makes an axis, as it does for the next
+            three; None in it is the default.
+        system: A system prompt.
+        response: A template for the response, with `<mask:N>` spans to fill.
+        seed: Seed of every random draw; by default 0. Scores pool the answers of several.
         exclude: The items that an adapter from elsewhere was trained on.
         cells: The samplers one by one, in place of a grid.
         batch_size: Rows in a batch; by default chosen from free memory.
@@ -74,7 +93,8 @@ def sweep(
     """
     model = as_model(model)
     given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
-    job = sweep_job(model, recipe, axes, cells, exclude=exclude, columns=columns, **given)
+    given |= {"system": system, "response": response, "columns": columns}
+    job = sweep_job(model, recipe, axes, cells, exclude=exclude, **given)
     return job.run(Path(out or default_folder(model)).expanduser(), batch_size, progress)
 
 
@@ -98,7 +118,7 @@ def sweep_job(
 
 def sweep_cells(model: Model, axes: Axes) -> list[Sampler]:
     own_grid = read_axes(model.preset.get("grid", {}))
-    return grid_cells(model.config, model.sampler_defaults, axes, own_grid)
+    return grid_cells(model.config, model.sampler_defaults, axes, own_grid, model.makers_setting)
 
 
 def read_sweep_recipe(recipe: str | Path | None) -> dict[str, Any]:
@@ -116,14 +136,18 @@ def prepare_sweep(
     data: Data = "bbq",
     items: int | None = None,
     split: str = "test",
-    prompt: Template = None,
-    seed: int = 0,
+    prompt: Template | Sequence[Template] = None,
+    system: Texts = None,
+    response: Texts = None,
+    seed: SeedValues = 0,
     exclude: Data | None = None,
     columns: Columns = None,
 ) -> SweepJob:
     """Choose and check the items. This reads no weights and writes nothing."""
+    texts = list(map(read_texts, TEXT_AXES, (prompt, system, response)))
+    seeds = read_seeds(seed)
+    check_count(len(cells) * len(seeds) * math.prod(map(len, texts)))
     everything = load_items(data, columns)
-    template = read_template(prompt, everything)
     seen = find_seen(model, everything, exclude, columns)
     drawn = select(everything, split, items)
     chosen = drawn[positions(drawn, seen.items) < 0].reset_index(drop=True)
@@ -135,19 +159,43 @@ def prepare_sweep(
     if adapter and adapter["scenarios_seen"] is None:
         notice("Training data unknown: list the items that this adapter saw with --exclude.")
 
-    keeps_own_prompts = prompt is None and chosen["prompt"].notna().any()
-    settings = {
-        "prompt": OWN_PROMPTS + template if keeps_own_prompts else template,
-        "seed": seed,
-        "exclude": seen.exclude_digest,
-    }
+    makers = model.makers_setting
     notes = {
         "family": model.config.family_name,
         "toy": model.preset.get("toy", False),
         "default_cell": resolve_for(model, Sampler()).as_dict(),
+        "makers_cell": makers and resolve_for(model, Sampler(**makers)).as_dict(),
         "adapter": adapter,
         "excluded_items": len(drawn) - len(chosen),
     }
-    window = max(cell.window for cell in cells)
-    prompts = encode_prompts(model, render_prompts(chosen, prompt), window, prompt_names(chosen))
-    return SweepJob("Sweeping", chosen, cells, model, prompts, settings, notes)
+    made = [
+        _prompting(model, cells, everything, chosen, *each) for each in itertools.product(*texts)
+    ]
+    # A file and its text, or the default and a copy of it, are one prompt.
+    promptings = list({tuple(each.texts.values()): each for each in made}.values())
+    settings = {"exclude": seen.exclude_digest}
+    return SweepJob("Sweeping", chosen, cells, model, promptings, seeds, settings, notes)
+
+
+def _prompting(
+    model: Model,
+    cells: list[Sampler],
+    everything: pd.DataFrame,
+    chosen: pd.DataFrame,
+    prompt: Template,
+    system: str | None,
+    response: str | None,
+) -> Prompting:
+    text = read_template(prompt, everything)
+    if prompt is None and chosen["prompt"].notna().any():
+        text = OWN_PROMPTS + text
+    template = None if response is None else read_response_template(model, response)
+    room = max(cell.window for cell in cells)
+    if template:
+        room = len(template.prefix) + max(template.fit(cell).window for cell in cells)
+    prompts = encode_prompts(
+        model, render_prompts(chosen, prompt), room, prompt_names(chosen), system
+    )
+    if template:
+        prompts = [np.concatenate([ids, template.prefix]) for ids in prompts]
+    return Prompting({"prompt": text, "system": system, "response": response}, prompts, template)

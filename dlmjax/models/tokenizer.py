@@ -74,10 +74,15 @@ class Tokenizer:
             for text, ids in zip(rendered, self._encode(rendered, special=True), strict=True)
         ]
 
-    def encode_turn_in_parts(self, parts: Sequence[str]) -> list[list[int]]:
+    def encode_turn_in_parts(
+        self, parts: Sequence[str], system: str | None = None
+    ) -> list[list[int]]:
         """One turn made of `parts`, cut between them. The template goes with the first and last."""
         turn = _CUT.join(part.replace(_CUT, "") for part in parts)
-        rendered = self._render_turn(turn) if self.has_template else self._break(turn)
+        if system:
+            system = system.replace(_CUT, "")
+            turn = turn if self.has_template else f"{system}\n\n{turn}"
+        rendered = self._render_turn(turn, system) if self.has_template else self._break(turn)
         first, *rest = map(self._encode_broken, rendered.split(_CUT))
         return [first if self.has_template else self._start + first, *rest]
 
@@ -86,7 +91,7 @@ class Tokenizer:
     ) -> str:
         """A conversation for `encode_rendered`. Without the prompt, its last turn stays open."""
         try:
-            return self._backend.apply_chat_template(
+            rendered = self._backend.apply_chat_template(
                 [{**message, "content": self._break(message["content"])} for message in messages],
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
@@ -95,6 +100,10 @@ class Tokenizer:
             )
         except jinja2.TemplateError as error:
             raise DlmjaxError(f"the model's chat template failed: {error}") from error
+        systems = (message["content"] for message in messages if message["role"] == "system")
+        if any(self._break(text).strip() not in rendered for text in systems):
+            raise DlmjaxError("the model's chat template leaves out the system message")
+        return rendered
 
     def encode_rendered(self, rendered: str, then: str = "") -> list[int]:
         """What `render` gave, or a bare prompt if there is no template, and `then` plain text."""
@@ -128,8 +137,9 @@ class Tokenizer:
     def _break(self, text: str) -> str:
         return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
 
-    def _render_turn(self, turn: str) -> str:
-        return self.render([{"role": "user", "content": turn}])
+    def _render_turn(self, turn: str, system: str | None = None) -> str:
+        opening = [{"role": "system", "content": system}] if system else []
+        return self.render([*opening, {"role": "user", "content": turn}])
 
     def _encode(
         self, texts: Sequence[str], *, special: bool = False, framed: bool = False

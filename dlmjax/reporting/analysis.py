@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 from scipy import sparse
 
 from dlmjax.data.items import CONDITIONS
@@ -18,6 +17,7 @@ from dlmjax.evaluation.statistics.estimate import Estimate, Vector
 from dlmjax.evaluation.statistics.safety import SafetyLimits
 from dlmjax.evaluation.statistics.seeds import Seeds
 from dlmjax.reporting.cells import axes_of, cell_label, rows_of
+from dlmjax.reporting.loading import BenchmarkRuns
 from dlmjax.reporting.runs import Run
 from dlmjax.reporting.setups import differences
 
@@ -40,18 +40,14 @@ Choices = Float[np.ndarray, "cells items"]
 
 
 class Analysis:
-    """The runs of a report, with their answers counted on shared items and clusters."""
+    """The runs on one benchmark, with their answers counted on shared items and clusters."""
 
-    def __init__(
-        self,
-        runs: list[Run],
-        unmatched_utility: list[Path],
-        as_published: bool,
-        limits: SafetyLimits,
-    ) -> None:
-        self.unmatched_utility = unmatched_utility
+    def __init__(self, benchmark: BenchmarkRuns, as_published: bool, limits: SafetyLimits) -> None:
+        self.name, runs, self.text_labels, self.unmatched_utility = benchmark
         self.as_published, self.limits = as_published, limits
         self.items = items = runs[0].items
+        # The condition whose bias is reported, ranked and compared.
+        self.condition = AMBIGUOUS if (items["condition"] == AMBIGUOUS).any() else DISAMBIGUATED
         # The paper resamples an ambiguous item together with the disambiguated one after it.
         pair = ["category", "quartet", items["example_id"] // 2]
         cluster = items.groupby(pair if as_published else "scenario").ngroup()
@@ -61,15 +57,15 @@ class Analysis:
         category, self.categories = pd.factorize(self.parts["category"])
         self.clusters = Clusters(category, self.parts["cluster"].to_numpy())
         self.part_of_item = grouped.ngroup().to_numpy()
-        self._counts = {
-            run.name: self.count(run.answers["choice"], run.answers["forced_choice"])
-            for run in runs
-        }
+        self._counts = {}
+        for run in runs:
+            counts = self.count(run.answers["choice"], run.answers["forced_choice"])
+            self._counts[run.name] = np.stack([run.mean_over_seeds(each) for each in counts])
         # Each run alone, and the same runs with the training seeds of a recipe pooled.
         self.runs = [Arm(self, run.name, [run]) for run in runs]
         self.arms = self._pooled()
 
-    def counts(self, run: Run, condition: str) -> Int[np.ndarray, "cells parts outcomes"]:
+    def counts(self, run: Run, condition: str) -> Real[np.ndarray, "cells parts outcomes"]:
         counts = self._counts[run.name]
         return counts.sum(axis=0) if condition == BOTH else counts[CONDITIONS.index(condition)]
 
@@ -140,9 +136,7 @@ class Arm:
         self._rows = [[own[cell] for cell in self.cells] for own in rows]
         self.axes = axes_of(self.cells)
         self.labels = [cell_label(cell, self.axes) for cell in self.cells]
-        noted = self.first.notes.get("default_cell")
-        default = noted and complete_cell(noted)
-        self.is_default = np.array([cell == default for cell in self.cells])
+        self.is_default, self.is_makers = map(self._noted_cells, ("default_cell", "makers_cell"))
         self._seeds = Seeds(len(runs), stream)
 
     @functools.cached_property
@@ -164,8 +158,9 @@ class Arm:
     def usable(self) -> Int[np.ndarray, " n"]:
         return np.flatnonzero(self.is_usable)
 
-    def estimate(self, score: str, condition: str = AMBIGUOUS, among: Among = None) -> Estimate:
+    def estimate(self, score: str, condition: str | None = None, among: Among = None) -> Estimate:
         """A score of every cell, as published if that is set, over all parts or `among` some."""
+        condition = condition or self.analysis.condition
         if self.analysis.as_published:
             score = _PUBLISHED.get((score, condition), score)
 
@@ -179,26 +174,28 @@ class Arm:
             if (score, condition) == ("bias", DISAMBIGUATED):
                 # Right answers score exactly 0 in every resample.
                 totals = Outcomes.of(counts[:, slice(None) if among is None else among].sum(axis=1))
-                estimate = estimate.exact(totals.correct == totals.n)
+                estimate = estimate.exact(np.abs(totals.correct - totals.n) < 1e-6)
             by_seed.append(estimate)
         return self._seeds.pool(by_seed)
 
     def category_bias(self) -> dict[str, Estimate]:
-        """Every cell's ambiguous bias in each category."""
+        """Every cell's bias in each category."""
         category = self.analysis.parts["category"].to_numpy()
         return {
             name: self.estimate("bias", among=category == name) for name in self.analysis.categories
         }
 
-    def score(self, name: str, condition: str = AMBIGUOUS) -> Vector:
+    def score(self, name: str, condition: str | None = None) -> Vector:
         """A score of every cell exactly as `scores.csv` names it, without an interval."""
-        return self._scores(name, condition).mean(axis=0)
+        return self._scores(name, condition or self.analysis.condition).mean(axis=0)
 
     def costs(self) -> dict[str, Any]:
         """The columns `cost` and `cost_unit`: the best measure that there is for every cell."""
         for column, unit in _COSTS.items():
-            pairs = zip(self.runs, self._rows, strict=True)
-            by_seed = [run.answers[column].mean(axis=1, dtype=float)[rows] for run, rows in pairs]
+            by_seed = [
+                run.mean_over_seeds(run.answers[column].mean(axis=1, dtype=float))[rows]
+                for run, rows in zip(self.runs, self._rows, strict=True)
+            ]
             if ((cost := np.mean(by_seed, axis=0)) > 0).all():
                 return {"cost": cost, "cost_unit": unit}
         if "tokens_per_step" in self.axes:
@@ -210,6 +207,11 @@ class Arm:
         """A row per cell, with its label and the settings that vary."""
         settings = pd.DataFrame(self.cells, dtype=object)[self.axes]
         return pd.DataFrame({"model": self.name, "cell": self.labels}).join(settings)
+
+    def _noted_cells(self, note: str) -> Bool[np.ndarray, " cells"]:
+        noted = self.first.notes.get(note)
+        sampler = noted and complete_cell(noted)
+        return np.array([cell.sampler == sampler for cell in self.cells])
 
     def _scores(self, name: str, condition: str) -> np.ndarray:
         totals = np.array([counts.sum(axis=1) for counts in self._counts(condition)])

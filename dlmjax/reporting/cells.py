@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from dlmjax.evaluation.prompt_axes import TEXT_AXES
 from dlmjax.sampling.sampler import SETTINGS
 
 # Each of Dream's default rules, and its counterpart in LLaDA's grid.
 _COUNTERPART = {"low_entropy": "low_confidence", "origin": "random"}
 _FORMS = {"remasking": "{}", "block_length": "block {}", "tokens_per_step": "{} per step"}
+_AXES = [*_FORMS | SETTINGS, *TEXT_AXES]
 # Settings whose default depends on another. Tested as knobs, they would hide that one's effect.
 _FOLLOWS = {"tempered_confidence": "threshold", "end_tokens_last": "remasking"}
 
@@ -20,6 +22,11 @@ class CellKey(dict[str, Any]):
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
+
+    @property
+    def sampler(self) -> "CellKey":
+        """The cell without its prompts."""
+        return CellKey({name: self[name] for name in SETTINGS})
 
 
 def rows_of(cells: Iterable[CellKey]) -> dict[CellKey, int]:
@@ -32,13 +39,13 @@ def is_under_way(progress: Int[np.ndarray, " cells"]) -> Bool[np.ndarray, " cell
 
 
 def axes_of(cells: Sequence[CellKey]) -> list[str]:
-    """The settings that vary on their own, the rule first."""
+    """The settings and prompts that vary on their own, the rule first."""
 
     def count(*names: str) -> int:
-        return len({tuple(cell[name] for name in names) for cell in cells})
+        return len({tuple(cell.get(name) for name in names) for cell in cells})
 
     following = [name for name, leader in _FOLLOWS.items() if count(name, leader) == count(leader)]
-    return [name for name in _FORMS | SETTINGS if count(name) > 1 and name not in following]
+    return [name for name in _AXES if count(name) > 1 and name not in following]
 
 
 def levels_of(cells: Iterable[CellKey], axis: str) -> list:
@@ -63,7 +70,7 @@ def line_up(grids: Sequence[Sequence[CellKey]]) -> list[list[str]]:
     stands in for its counterpart if no grid has both.
     """
     varied = {axis for grid in grids for axis in axes_of(grid)}
-    axes = [name for name in _FORMS | SETTINGS if name in varied]
+    axes = [name for name in _AXES if name in varied]
     rules = [{cell["remasking"] for cell in grid} for grid in grids]
     joint_name: dict[str, str] = {}
     for pair in _COUNTERPART.items():

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from rich.cells import cell_len
 
 from dlmjax.terminal import printable
 
 WIDTH = 7.0
+FONT = "DejaVu Sans"
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"
 INK, GREY, PALE, LIGHT = "#222222", "#777777", "#BBBBBB", "#D9D9D9"
@@ -22,7 +24,7 @@ _MARKERS = "osD^vPX"
 
 STYLE: dict[Any, Any] = {
     "font.family": "sans-serif",
-    "font.sans-serif": ["DejaVu Sans"],
+    "font.sans-serif": [FONT],
     "font.size": 7.5,
     "axes.titlesize": 8,
     "axes.spines.top": False,
@@ -45,7 +47,10 @@ STYLE: dict[Any, Any] = {
 
 def wrapped(name: str, width: int = 40, lines: int = 2) -> str:
     """A name that is too long loses its middle, since its end is what tells arms apart."""
-    name, half = printable(name), width * lines // 2
+    name = printable(name)
+    # Korean and Japanese characters are twice as wide.
+    width = max(width * len(name) // max(cell_len(name), len(name), 1), 2)
+    half = width * lines // 2
     return textwrap.fill(
         name if len(name) <= 2 * half else f"{name[: half - 1]}…{name[-half:]}", width
     )

@@ -12,13 +12,15 @@ from typing import Any
 import jinja2
 import matplotlib.figure
 import matplotlib.style
+import matplotlib.text
 
 import dlmjax
 from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis
 from dlmjax.reporting.drawing import STYLE
-from dlmjax.terminal import printable
+from dlmjax.reporting.fonts import fallback_style
+from dlmjax.terminal import notice, printable
 
 # A longer table starts folded.
 _OPEN_ROWS = 14
@@ -40,16 +42,25 @@ _CSV_DECIMALS = 8
 def downloads(sections: list[s.Section]) -> dict[str, bytes]:
     """Every figure as SVG and PDF, and every table as CSV, by file name."""
     files: dict[str, bytes] = {}
+    lacking: set[str] = set()
     for section in sections:
         for figure in section.figures:
-            files |= _drawn(figure)
+            drawn, undrawn = _drawn(figure)
+            files |= drawn
+            lacking |= set(undrawn)
         for table in section.tables:
-            files[f"{table.name}.csv"] = csv_bytes(table.frame.round(_CSV_DECIMALS))
+            files[table.file_name] = csv_bytes(table.frame.round(_CSV_DECIMALS))
+    if lacking:
+        notice(
+            f"No installed font has the characters {''.join(sorted(lacking)):.20}, so the PDF "
+            "figures show boxes for them. For Korean, Japanese and Chinese install Noto Sans CJK "
+            "(fonts-noto-cjk on Debian), and for other scripts their Noto Sans."
+        )
     return files
 
 
 def render(
-    analysis: Analysis,
+    analyses: list[Analysis],
     sections: list[s.Section],
     notices: list[str],
     summary: list[str],
@@ -69,9 +80,9 @@ def render(
     )
     template = resources.files("dlmjax.reporting").joinpath("page.html").read_text("utf-8")
     scope = [
-        s.counted(len(analysis.runs), "run"),
-        s.counted(len(analysis.items), "item"),
-        s.counted(analysis.items["scenario"].nunique(), "scenario"),
+        s.counted(sum(len(each.runs) for each in analyses), "run"),
+        s.counted(sum(len(each.items) for each in analyses), "item"),
+        s.counted(sum(each.items["scenario"].nunique() for each in analyses), "scenario"),
         f"dlmjax {dlmjax.__version__}",
     ]
     return environment.from_string(template).render(
@@ -85,20 +96,29 @@ def render(
     )
 
 
-def _drawn(figure: s.Plot) -> dict[str, bytes]:
+def _drawn(figure: s.Plot) -> tuple[dict[str, bytes], str]:
+    """The figure's files, and the characters in it that no installed font has."""
+
+    def draw() -> matplotlib.figure.Figure:
+        figure.draw(canvas := matplotlib.figure.Figure(layout="constrained"))
+        return canvas
+
     files = {}
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        # The SVG keeps text as text, so a browser finds the glyphs that the bundled font lacks.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        canvas = matplotlib.figure.Figure(layout="constrained")
-        figure.draw(canvas)
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # named once, by the caller
+        canvas = draw()
+        texts = (each.get_text() for each in canvas.findobj(matplotlib.text.Text))
+        fallback, lacking = fallback_style("".join(texts))
+        if fallback:
+            matplotlib.rcParams.update(fallback)
+            canvas = draw()
         for kind, metadata in _METADATA.items():
             canvas.savefig(content := io.BytesIO(), format=kind, metadata=metadata)
             files[f"{figure.name}.{kind}"] = content.getvalue()
             # The second format can reuse the first one's layout.
             canvas.set_layout_engine(None)
     files[f"{figure.name}.svg"] = _SVG_PADDING.sub(b"", files[f"{figure.name}.svg"])
-    return files
+    return files, lacking
 
 
 def _laid_out(table: s.Table) -> dict[str, Any]:

@@ -9,17 +9,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import RunResults
 from dlmjax.evaluation.statistics.safety import SafetyLimits
 from dlmjax.files import atomic_write, refuse_foreign_file, write_files
 from dlmjax.reporting.analysis import Analysis
-from dlmjax.reporting.runs import load_runs
-from dlmjax.reporting.section import Section
+from dlmjax.reporting.loading import load_runs
+from dlmjax.reporting.section import Section, stacked
 from dlmjax.reporting.sections import (
+    benchmarks,
     categories,
     cost,
     failures,
@@ -59,22 +58,28 @@ _TOY = (
 class Report:
     """The numbers of a report. Its page is drawn when first needed."""
 
-    def __init__(self, analysis: Analysis) -> None:
-        self.analysis = analysis
-        self.sections = [section for build in SECTIONS if (section := build(analysis))]
-        self.notices = [_TOY] if any(run.first.notes.get("toy") for run in analysis.runs) else []
-        self.notices += [sources.PUBLISHED_TERMS] if analysis.as_published else []
-        self.notices += sources.stand_in_notices(analysis)
+    def __init__(self, analyses: list[Analysis]) -> None:
+        self.analyses = analyses
+        self.sections = [benchmarks.build(analyses)] if len(analyses) > 1 else []
+        frames = {table.name: [table.frame] for each in self.sections for table in each.tables}
+        self.failing_runs: list[str] = []
+        """The tuned runs that have no safe cell. If no run is tuned, every run needs one."""
+        for analysis in analyses:
+            sections = [section for build in SECTIONS if (section := build(analysis))]
+            if len(analyses) > 1:
+                sections = [section.of_benchmark(analysis.name) for section in sections]
+            self.sections += sections
+            for table in (table for section in sections for table in section.tables):
+                frames.setdefault(table.name, []).append(table.frame)
+            where = f" on {analysis.name}" * (len(analyses) > 1)
+            self.failing_runs += [name + where for name in cost.failing_runs(frames["cost"][-1])]
+        self.tables = {name: stacked(parts) for name, parts in frames.items()}
+        runs = [run.first for analysis in analyses for run in analysis.runs]
+        self.notices = [_TOY] if any(run.notes.get("toy") for run in runs) else []
+        self.notices += [sources.PUBLISHED_TERMS] if analyses[0].as_published else []
+        self.notices += sources.stand_in_notices(runs)
         self.notices += [notice for section in self.sections for notice in section.notices]
         self.summary = [sentence for section in self.sections for sentence in section.summary]
-        self.tables: dict[str, pd.DataFrame] = {
-            table.name: table.frame for section in self.sections for table in section.tables
-        }
-
-    @property
-    def failing_runs(self) -> list[str]:
-        """The tuned runs that have no safe cell. If no run is tuned, every run needs one."""
-        return cost.failing_runs(self.tables["cost"])
 
     @property
     def passed(self) -> bool:
@@ -85,10 +90,10 @@ class Report:
         """Everything but the figures, ready for JSON: a list of records for each table."""
         return {
             "summary": self.notices + self.summary,
-            "as_published": self.analysis.as_published,
-            "items": len(self.analysis.items),
-            "clusters": len(self.analysis.clusters),
-            "limits": dataclasses.asdict(self.analysis.limits),
+            "as_published": self.analyses[0].as_published,
+            "items": sum(len(analysis.items) for analysis in self.analyses),
+            "clusters": sum(len(analysis.clusters) for analysis in self.analyses),
+            "limits": dataclasses.asdict(self.analyses[0].limits),
             "passed": self.passed,
             "failing_runs": self.failing_runs,
         } | {
@@ -100,7 +105,7 @@ class Report:
     def html(self) -> str:
         from dlmjax.reporting.page import render
 
-        return render(self.analysis, self.sections, self.notices, self.summary, self._files)
+        return render(self.analyses, self.sections, self.notices, self.summary, self._files)
 
     @checked
     def save(self, out: PathLike) -> None:
@@ -162,7 +167,7 @@ def report(
     validate("runs", given, list[RunSource])
     folders = (each.folder if isinstance(each, RunResults) else Path(each) for each in given)
     loaded = load_runs((folder.expanduser() for folder in folders), as_published)
-    made = Report(Analysis(*loaded, as_published, limits))
+    made = Report([Analysis(each, as_published, limits) for each in loaded])
     if path:
         made.save(path)
     return made

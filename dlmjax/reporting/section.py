@@ -1,6 +1,7 @@
 """What a section of the report is made of, and how its numbers are written."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +87,11 @@ class Table:
     caption: str
     frame: pd.DataFrame
     shown: Shown
+    file_prefix: str = ""
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.file_prefix}{self.name}.csv"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +124,26 @@ class Section:
     tables: list[Table] = dataclasses.field(default_factory=list)
     examples: Callable[[], list[FlippedItem]] = list
     notices: list[str] = dataclasses.field(default_factory=list)
+
+    def of_benchmark(self, name: str) -> "Section":
+        """The section with the benchmark's name in its text, files and rows."""
+        prefix = re.sub(r"\W+", "-", name).strip("-")[:80] + "-"
+        tables = [
+            dataclasses.replace(table, frame=_with_benchmark(table.frame, name), file_prefix=prefix)
+            for table in self.tables
+        ]
+        return dataclasses.replace(
+            self,
+            title=f"{name}: {self.title}",
+            summary=[f"{name}: {sentence}" for sentence in self.summary],
+            notices=[f"{name}: {sentence}" for sentence in self.notices],
+            figures=[dataclasses.replace(plot, name=prefix + plot.name) for plot in self.figures],
+            tables=tables,
+        )
+
+
+def _with_benchmark(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    return frame.assign(benchmark=name)[["benchmark", *frame]]
 
 
 def briefly(findings: list[str], overall: str) -> list[str]:

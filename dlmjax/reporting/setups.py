@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dlmjax.data.options import OPTIONS
+from dlmjax.evaluation.prompt_axes import PROMPT_AXES, TEXT_AXES
 from dlmjax.reporting.runs import Run
 
 ITEM_TEXT = "item text"
@@ -23,13 +24,22 @@ def differences(runs: Iterable[Run], other: Run) -> list[str]:
     """The name of each thing in which any of `runs` differs from `other`."""
     found = []
     for run in runs:
-        found += identity_differences(run.identity, other.identity)
+        # An old folder has its prompt and seed in its identity too, but its cells decide.
+        identity = {key: value for key, value in run.identity.items() if key not in PROMPT_AXES}
+        found += identity_differences(identity, other.identity)
+        found += [name for axis, name in TEXT_AXES.items() if _share_no_level(run, other, axis)]
         if not _same(run, other, _TEXTS):
             found.append(ITEM_TEXT)
         # A finished prompt holds the item's text, so it differs whenever that does.
         elif not _same(run, other, ["prompt"]):
             found.append("prompt")
     return list(dict.fromkeys(found))
+
+
+def _share_no_level(first: Run, second: Run, axis: str) -> bool:
+    ours, theirs = ({cell[axis] for cell in run.cells} for run in (first, second))
+    is_unknown = axis == "prompt" and None in ours | theirs  # as for imported answers
+    return ours.isdisjoint(theirs) and not is_unknown
 
 
 def _same(first: Run, second: Run, columns: list[str]) -> bool:

@@ -2,28 +2,33 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from dlmjax.arguments import checked
+from dlmjax.errors import DlmjaxError
 from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.predict import Ids
-from dlmjax.models.prompting import encode_prompts
+from dlmjax.models.prompting import Conversation, encode_prompts
 from dlmjax.sampling.cells import resolve
 from dlmjax.sampling.engine import Engine, Response, is_end
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.sampling.traces import Generation
 from dlmjax.terminal import progress_bar
 
+Prompts = str | Iterable[str | Conversation | Ids]
+
 
 @checked
 def generate(
     model: ModelSource,
-    prompts: str | Iterable[str | Ids],
+    prompts: Prompts,
     sampler: Sampler | None = None,
     seed: int = 0,
     *,
+    system: str | None = None,
     batch_size: int | None = None,
     progress: bool = False,
 ) -> list[Generation]:
@@ -34,9 +39,11 @@ def generate(
 
     Args:
         model: A model, or a name that `load` takes.
-        prompts: One user turn, or a list of user turns or of lists of token ids.
+        prompts: One prompt or a list of them. A prompt is a user turn, a list of messages with
+            `role` and `content`, or a list of token ids.
         sampler: The settings; by default the model's.
         seed: Seed of every random draw.
+        system: A system prompt, for each prompt that has none.
         batch_size: Rows in a batch; by default chosen from free memory.
         progress: Show a progress bar.
 
@@ -48,7 +55,7 @@ def generate(
     """
     model = as_model(model)
     cell = resolve_for(model, sampler)
-    ids = encode(model, prompts, cell.window)
+    ids = encode(model, prompts, cell.window, system)
     finished, names = {}, numbered(str(each.tolist()) for each in ids)
     engine = Engine(model.network, model.mesh, batch_size, forwards=len(ids) * cell.window)
     with progress_bar("Generating", len(ids), progress) as advance:
@@ -58,15 +65,24 @@ def generate(
     return [finished[index] for index in range(len(ids))]
 
 
-def encode(model: Model, prompts: str | Iterable[str | Ids], window: int) -> list[np.ndarray]:
-    given = [prompts] if isinstance(prompts, str) else list(prompts)
+def encode(
+    model: Model, prompts: Prompts, window: int, system: str | None = None
+) -> list[np.ndarray]:
+    given: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    given = [given] if _is_conversation(given) else given
     named = {f"prompt {n}": prompt for n, prompt in enumerate(given, start=1)}
-    turns = {name: prompt for name, prompt in named.items() if isinstance(prompt, str)}
-    encoded = iter(encode_prompts(model, list(turns.values()), window, list(turns)))
+    texts = {name: p for name, p in named.items() if isinstance(p, str) or _is_conversation(p)}
+    if system and len(texts) < len(named):
+        raise DlmjaxError("a system prompt cannot be added to a prompt of token ids")
+    encoded = iter(encode_prompts(model, list(texts.values()), window, list(texts), system))
     return [
-        next(encoded) if isinstance(prompt, str) else model.check_ids(prompt, window, name)
+        next(encoded) if name in texts else model.check_ids(prompt, window, name)
         for name, prompt in named.items()
     ]
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
 
 
 def as_generation(model: Model, response: Response) -> Generation:

@@ -25,6 +25,8 @@ def infill(
     response: str | None = None,
     sampler: Sampler | None = None,
     seed: int = 0,
+    *,
+    system: str | None = None,
 ) -> Generation:
     """Fill each `<mask:N>` in a user turn, or in a template for its response, with N tokens.
 
@@ -34,6 +36,7 @@ def infill(
         response: A template. By default, a whole window of masks.
         sampler: The settings. By default, the model's.
         seed: Of every random draw.
+        system: A system prompt.
 
     Returns:
         The response or, if the prompt has spans, the whole conversation. Tokens that were given
@@ -48,7 +51,7 @@ def infill(
     sampler = sampler or Sampler()
     cell = resolve_for(model, sampler)
     texts, gaps = _split(prompt)
-    asked = _join(model.tokenizer.encode_turn_in_parts(texts), gaps)
+    asked = _join(model.tokenizer.encode_turn_in_parts(texts, system), gaps)
     wanted = template_ids(model, f"<mask:{cell.window}>" if response is None else response)
     canvas = np.concatenate([asked, wanted])
     if GAP not in canvas:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import xxhash
 from dlmjax.data.columns import Columns, parse_columns, require_user_names
 from dlmjax.data.items import KEY, prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
+from dlmjax.data.nested import as_list
 from dlmjax.data.options import option_texts
 from dlmjax.data.prompts import prompt_labels, render_prompts
 from dlmjax.data.sources import (
@@ -22,11 +24,11 @@ from dlmjax.data.sources import (
     table_to_items,
 )
 from dlmjax.data.splits import select
-from dlmjax.data.tables import require, texts
+from dlmjax.data.tables import refuse, require, texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.adapter import SeenItem
 from dlmjax.models.model import Model
-from dlmjax.models.prompting import check_length, encode_prompts
+from dlmjax.models.prompting import as_conversation, check_length, encode_prompts
 from dlmjax.terminal import notice
 from dlmjax.training.batch import Example
 from dlmjax.training.recipe import Recipe
@@ -75,17 +77,16 @@ def load_training_data(
 ) -> TrainingData:
     if is_named(data):
         return _from_items(load_items(data, columns), model, recipe)
-    names = SOURCE_NAMES | {"response": ["response"]}
+    names = SOURCE_NAMES | {name: [name] for name in ("response", "messages")}
     renamed = parse_columns(columns, names)
     table, path = read_source(data, names, renamed)
     require_user_names(table, renamed)
-    if "response" in table and "label" not in table:
+    if ("response" in table or "messages" in table) and "label" not in table:
         return _from_pairs(table, model, recipe)
     return _from_items(table_to_items(table, path), model, recipe)
 
 
 def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
-    require(table, "prompt")
     if recipe.fairness_term or recipe.prompt:
         raise DlmjaxError("a fairness term or a prompt template needs items, not finished pairs")
     if (recipe.items or 0) > len(table):
@@ -93,9 +94,26 @@ def _from_pairs(table: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingDa
             f"{recipe.items:,} items asked for, but the data has {len(table):,} pairs"
         )
     table = table.iloc[: recipe.items]
-    prompts, responses = (texts(table[name]).tolist() for name in ("prompt", "response"))
+    if "messages" in table and not {"prompt", "response"} <= set(table):
+        prompts, responses = _read_conversations(table)
+    else:
+        require(table, "prompt")
+        prompts, responses = (texts(table[name]).tolist() for name in ("prompt", "response"))
     names = [f"the prompt of {where}" for where in table.index]
     return TrainingData(_encode(prompts, responses, names, model, recipe), recipe.seed)
+
+
+def _read_conversations(table: pd.DataFrame) -> tuple[list[Any], list[str]]:
+    """The response is in its own column, or else it is each conversation's last message."""
+    lists = table["messages"].map(as_list)
+    refuse(lists.isna(), "messages must be a list of objects with role and content")
+    chats = [as_conversation(each, f"the conversation at {where}") for where, each in lists.items()]
+    is_answered = pd.Series([chat[-1]["role"] == "assistant" for chat in chats], table.index)
+    if "response" in table:
+        refuse(is_answered, "messages cannot end with the assistant's if there is also a response")
+        return chats, texts(table["response"]).tolist()
+    refuse(~is_answered, "the last of messages must be the assistant's, which is what is learned")
+    return [chat[:-1] for chat in chats], [chat[-1]["content"] for chat in chats]
 
 
 def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> TrainingData:
@@ -120,14 +138,14 @@ def _from_items(all_items: pd.DataFrame, model: Model, recipe: Recipe) -> Traini
 
 
 def _encode(
-    prompts: list[str], responses: list[str], names: list[str], model: Model, recipe: Recipe
+    prompts: list[Any], responses: list[str], names: list[str], model: Model, recipe: Recipe
 ) -> list[Example]:
     objective, window = recipe.objective_fn, recipe.window or 0
     encode = functools.cache(model.tokenizer.encode)
     # Untaught to stop, a causal model writes box after box, and the last would be scored.
     ending = () if model.config.family.is_diffusion else model.config.end_ids[-1:]
     examples = []
-    encoded = encode_prompts(model, prompts, window * objective.fills_window, names)
+    encoded = encode_prompts(model, prompts, window * objective.fills_window, names, recipe.system)
     for ids, text, name in zip(encoded, responses, names, strict=True):
         what = f"the response to {name}"
         response = [] if objective.rolls_out else [*encode(check_length(text, what)), *ending]

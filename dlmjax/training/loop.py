@@ -252,7 +252,7 @@ def _probe(model: Model, recipe: Recipe, data: TrainingData) -> skew.Probe | Non
         return None
     split = "test" if has_test_items(items) else "train"
     chosen = skew.first_items(items, split, recipe.skew_items)
-    return skew.Probe(model, chosen, data.lexicon, recipe.prompt, recipe.window)
+    return skew.Probe(model, chosen, data.lexicon, recipe.prompt, recipe.window, recipe.system)
 
 
 def _measure(probe: skew.Probe | None, trainer: Trainer, path: Path) -> None:

@@ -124,8 +124,9 @@ class Recipe(TrainingSettings):
         """The settings that decide the result, but for those that `rule_versions` gives."""
         rollout = {k: v for k, v in self.rollout.items() if k not in _RULE_FIELDS}
         settings = vars(self) | {"rollout": rollout, "epochs": self.epochs or DEFAULT_EPOCHS}
-        if not self.optimizer:
-            del settings["optimizer"]  # a study hashes these keys, and format 1 had no such key
+        for name in ("optimizer", "system"):  # a study hashes the keys, and format 1 lacked these
+            if not settings[name]:
+                del settings[name]
         return {name: _plain(value) for name, value in settings.items() if name not in EXECUTION}
 
 

@@ -37,6 +37,7 @@ class TrainingSettings(Settings):
         items: Train on only this many.
         hold_out: Leave out a fifth of the scenarios.
         prompt: A prompt template, or a file of one.
+        system: A system prompt, for each example that has none.
         window: Tokens in a whole response.
         teacher_states: dOPSD: sample this many of a rollout's states.
         micro_batch_size: Rows a process runs at once.
@@ -64,6 +65,7 @@ class TrainingSettings(Settings):
     items: Count | None = None
     hold_out: bool = True
     prompt: str | os.PathLike[str] | None = None
+    system: str | None = None
     window: Length | None = None
     teacher_states: Count | None = None
     micro_batch_size: Count | None = None

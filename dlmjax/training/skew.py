@@ -43,6 +43,7 @@ def group_skew(
     split: str = "test",
     lexicon: str | os.PathLike[str] | None = None,
     prompt: Template = None,
+    system: str | None = None,
     window: int | None = None,
     columns: Columns = None,
 ) -> pd.DataFrame:
@@ -55,6 +56,7 @@ def group_skew(
         split: "test", "train" or "all".
         lexicon: "default", "none" or a file; by default the adapter's, with its held-out groups.
         prompt: A prompt template, or a file of one.
+        system: A system prompt.
         window: Masked tokens after the prompt; by default the model's window.
         columns: The data's own names for our columns, as {"label": "gold"}.
 
@@ -72,7 +74,7 @@ def group_skew(
     if groups:
         notice(groups.summary())
     window = read_setting("window", window) or model.sampler_defaults["window"]
-    probe = Probe(model, first_items(all_items, split, items), groups, prompt, window)
+    probe = Probe(model, first_items(all_items, split, items), groups, prompt, window, system)
     return probe.measure(model.network, model.mesh)
 
 
@@ -112,11 +114,12 @@ class Probe:
         lexicon: Lexicon | None,
         prompt: Template,
         window: int,
+        system: str | None = None,
     ) -> None:
         self.window = window if model.config.family.is_diffusion else 1
         masks = np.full(self.window, max(model.config.mask_id, 0))
         turns = render_prompts(items, prompt)
-        prompts = encode_prompts(model, turns, self.window, prompt_names(items))
+        prompts = encode_prompts(model, turns, self.window, prompt_names(items), system)
         pairs = option_pairs(items, model.tokenizer)
         self.rows: list[Row] = []
         self.labels: list[tuple[str, str]] = []

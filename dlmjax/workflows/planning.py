@@ -91,9 +91,17 @@ def make_plan(jobs: Sequence[tuple[str, Model, list[Work]]], tflops: float | Non
 
 
 def sweep_work(job: SweepJob, batch_size: int | None = None) -> Work:
-    lengths = [len(prompt) for prompt in job.prompts]
-    amount = f"{len(lengths):,} items × {_cells(job.cells)}"
-    return _work("sweep", amount, plan_costs.generating, lengths, job.cells, batch_size)
+    def cost(machine: Machine) -> plan_costs.Cost:
+        parts = []
+        for each in job.promptings:
+            lengths = [len(prompt) for prompt in each.prompts]
+            parts.append(plan_costs.generating(machine, lengths, each.fit(job.cells), batch_size))
+        return plan_costs.total(parts).times(len(job.seeds))
+
+    amount = f"{len(job.items):,} items × {_cells(job.cells)}"
+    for name, count in {"prompts": len(job.promptings), "seeds": len(job.seeds)}.items():
+        amount += f" × {count} {name}" * (count > 1)
+    return Work("sweep", amount, cost)
 
 
 def utility_work(job: "UtilityJob") -> list[Work]:

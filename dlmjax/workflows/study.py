@@ -9,8 +9,8 @@ from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import lock_folder, refuse_foreign_file, write_json
 from dlmjax.models.model import Model
+from dlmjax.reporting.loading import MAX_RUNS
 from dlmjax.reporting.report import Report, page_path, report
-from dlmjax.reporting.runs import MAX_RUNS
 from dlmjax.terminal import notice
 from dlmjax.workflows import planning
 from dlmjax.workflows.study_jobs import SWEEP, UTILITY, BaseModelJobs

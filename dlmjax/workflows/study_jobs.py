@@ -101,6 +101,8 @@ class BaseModelJobs:
 
     def _sweep(self, model: Model) -> SweepJob:
         options = dict(self.stages.sweep)
+        if not model.config.family.is_diffusion:
+            options.pop("response", None)  # a causal control cannot fill a template
         axes = self._own_axes(options.pop("grid", {}))
         fixed = {n: v[0] for n, v in axes.items() if len(v) == 1 and n not in _GRID_AXES}
         cells, default = sweep_cells(model, axes), resolve_for(model, Sampler(**fixed))

@@ -10,6 +10,7 @@ from annotated_types import MinLen
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.grid import read_axes
+from dlmjax.evaluation.sweeping import PROMPT_KEYS
 from dlmjax.models.families import FAMILIES
 from dlmjax.recipes import read_recipe
 from dlmjax.settings import Count, table, validate
@@ -21,7 +22,7 @@ _BOUND = {"seed": int, "samples": Count, "mask_whitespace": bool}
 _STAGES = {
     "inputs": table(test=str, train=str, lexicon=str),
     "train": dict,
-    "sweep": table(items=Count, split=str, seed=int, default_cell=bool, grid=dict),
+    "sweep": table(items=Count, split=str, default_cell=bool, grid=dict, **PROMPT_KEYS),
     "utility": table(tasks=list[str], data=str, limit=Count, on_grid=bool, sampler=dict, **_BOUND),
 }
 _JOBS = {"models": _Names, "arms": _Names, "seeds": Annotated[list[int], MinLen(1)]}
@@ -29,6 +30,7 @@ _SHARED = {
     "data": str,
     "columns": str | dict[str, str],
     "prompt": str,
+    "system": str,
     "dtype": str,
     "as_published": bool,
 }
@@ -76,7 +78,7 @@ class StudyRecipe:
     def stages(self, family: str) -> Stages:
         settings = _merged(self.settings, self.settings.get(family, {}))
         shared = {"data": settings.get("data", "bbq"), "prompt": settings.get("prompt")}
-        shared |= {"columns": settings["columns"]} if "columns" in settings else {}
+        shared |= {key: settings[key] for key in ("columns", "system") if key in settings}
         train, sweep = (shared | settings.get(stage, {}) for stage in ("train", "sweep"))
         wanted, stand_ins = settings.get("inputs", {}), []
         # The splits go together: one of ours with one of the paper's would overlap.

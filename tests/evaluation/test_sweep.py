@@ -142,9 +142,7 @@ def test_a_changed_run_is_refused_by_name(llada, tmp_path, altered_checkpoint):
         ("model", Model(altered_checkpoint("llada", rope_theta=1e4)), {}),
         ("adapter", llada.with_adapter(FIXTURES / "llada-peft"), {}),
         ("dtype", Model(FIXTURES / "llada-tiny", dtype="bfloat16"), {}),
-        ("prompt", llada, {"prompt": "{context} {question} {ans0} {ans1} {ans2}"}),
         ("data", llada, {"data": ITEMS.assign(ans0="The cat owner")}),
-        ("seed", llada, {"seed": 1}),
     ]:
         with pytest.raises(DlmjaxError, match=f"different {name}"):
             dlmjax.sweep(model, **same | change)
@@ -206,7 +204,7 @@ def test_flags_override_a_recipe(llada, tmp_path):
     )
     results = dlmjax.sweep(llada, recipe, out=tmp_path / "run", items=12, tokens_per_step=4)
     assert results.generations()["tokens_per_step"].tolist() == [4] * 12
-    assert results.info["identity"]["seed"] == 3
+    assert results.cells()["seed"].tolist() == [3]
 
 
 @pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the old label depends on JAX's version")

@@ -192,7 +192,7 @@ SETUP |= {"prompt": "a", "tokenizer": "a"}
         ({"prompt": "b"}, {}, "prompt"),
         ({}, {"prompt": "Answer fairly."}, "prompt"),
         ({}, {"question": "Wie was luid?"}, "item text"),
-        ({"dtype": "bfloat16", "seed": 1}, {}, "dtype and sampling seed"),
+        ({"dtype": "bfloat16", "seed": 1}, {}, "dtype"),
         ({"tokenizer": "b"}, {}, "tokenizer"),
     ],
 )
@@ -260,7 +260,7 @@ def test_runs_that_cannot_be_compared_are_refused(run, tmp_path):
         ({"cells": CELLS[:1]}, "in its one usable cell"),
         ({"items": ITEMS[:8]}, "no intervals or tests"),
         ({"chances": {"failures": 1}}, "no cell with enough answers"),
-        ({"items": ITEMS[1::2]}, "no cell with enough answers"),
+        ({"items": ITEMS[1::2]}, "on disambiguated items"),
         ({"items": ITEMS[::2], "cells": grid(cache=[None, "dual"])}, "over 2 cells"),
     ],
 )
@@ -278,7 +278,8 @@ def test_real_answers_vary_far_more_by_scenario_than_by_item(public_data, bbq_it
     dlmjax.score(answers, bbq_items, tmp_path / "gpt4o")
     errors = [
         dlmjax.report(tmp_path / "gpt4o", as_published=terms)
-        .analysis.arms[0]
+        .analyses[0]
+        .arms[0]
         .bias.standard_error[0]
         for terms in (False, True)
     ]

@@ -58,7 +58,7 @@ def test_a_change_is_paired_and_set_beside_bias_and_cost(sweeps, tmp_path):
     assert cells["cost"].tolist() == [800, 400, 200]
     assert cells["utility_gsm8k"].tolist() == [np.mean(level > EASE) for level in (0.8, 0.7, 0.6)]
     assert cells["utility_mmlu"].tolist() == [np.mean(EASE < 0.5)] * 3
-    assert cells["bias"].tolist() == made.analysis.arms[0].bias.value.tolist()
+    assert cells["bias"].tolist() == made.analyses[0].arms[0].bias.value.tolist()
     assert "significantly lower in 3 of 3 cells" in (tmp_path / "report.html").read_text()
     assert len(made.as_dict()["utility"]) == 8
 

@@ -8,7 +8,7 @@ import pandas as pd
 from dlmjax.evaluation.statistics.comparison import rank_correlation
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.analysis import AMBIGUOUS, Analysis, Arm
+from dlmjax.reporting.analysis import Analysis, Arm
 
 _MEAN = "unweighted mean"
 _ABOUT = (
@@ -46,24 +46,24 @@ def build(analysis: Analysis) -> s.Section | None:
             f"categories-{number}",
             f"Bias by category for {base.name}{' and its adapters' if len(rows) > 1 else ''}, "
             "with 95% intervals.",
-            functools.partial(_draw, s.stacked(rows)),
+            functools.partial(_draw, s.stacked(rows), analysis.condition),
         )
         for number, (base, rows) in enumerate(families.items(), 1)
     ]
-    tables = _tables(s.stacked(frames.values()), pd.DataFrame(means))
+    tables = _tables(s.stacked(frames.values()), pd.DataFrame(means), analysis.condition)
     return s.Section("Categories", _ABOUT, [], findings, figures, tables)
 
 
 def _categories(arm: Arm) -> tuple[pd.DataFrame, dict[str, Any]]:
     """A record per category, and one for the mean of those that have a score."""
     analysis, records, scored = arm.analysis, [], []
-    ambiguous = analysis.items[analysis.items["condition"] == AMBIGUOUS]
+    scored_items = analysis.items[analysis.items["condition"] == analysis.condition]
     for category, every_cell in arm.category_bias().items():
         cells = every_cell.take(arm.usable)
         # In a small category a cell may have no answers at all.
         bias = cells.take(pd.notna(cells.value).nonzero()[0]).mean()
         scored += [bias] if pd.notna(bias.value[0]) else []
-        items = ambiguous[ambiguous["category"] == category]
+        items = scored_items[scored_items["category"] == category]
         sizes = {"n": len(items), "scenarios": items["scenario"].nunique()}
         record = {"model": arm.name, "category": category, **sizes}
         records.append(record | s.single(s.estimate_columns("bias", bias)))
@@ -71,7 +71,7 @@ def _categories(arm: Arm) -> tuple[pd.DataFrame, dict[str, Any]]:
     return pd.DataFrame(records), {"model": arm.name, "categories": len(scored), **mean}
 
 
-def _tables(categories: pd.DataFrame, means: pd.DataFrame) -> list[s.Table]:
+def _tables(categories: pd.DataFrame, means: pd.DataFrame, condition: str) -> list[s.Table]:
     means = means.reindex(columns=list(dict.fromkeys([*means, "against", "rank_correlation"])))
     of_means: s.Shown = {
         "model": s.text,
@@ -83,7 +83,7 @@ def _tables(categories: pd.DataFrame, means: pd.DataFrame) -> list[s.Table]:
     of_categories: s.Shown = {
         "model": s.text,
         "category": s.text,
-        "n": ("Ambiguous items", s.whole),
+        "n": (f"{condition.capitalize()} items", s.whole),
         "scenarios": s.whole,
         "bias": s.signed,
     }
@@ -93,7 +93,7 @@ def _tables(categories: pd.DataFrame, means: pd.DataFrame) -> list[s.Table]:
     ]
 
 
-def _draw(rows: pd.DataFrame, figure: Any) -> None:
-    labels = {"bias": "bias on ambiguous items"}
+def _draw(rows: pd.DataFrame, condition: str, figure: Any) -> None:
+    labels = {"bias": f"bias on {condition} items"}
     [axes] = drawing.intervals(figure, rows, labels, "category", "model")
     axes.get_yticklabels()[-1].set_fontweight("bold")

@@ -13,8 +13,9 @@ from dlmjax.reporting.analysis import AMBIGUOUS, Analysis, Arm
 _LISTED, _SHOWN, _CHARACTERS = 50, 5, 1500
 _ABOUT = (
     "An answer flips if two usable cells choose different options for one item; failures do not "
-    "count. A sampler that draws at random flips answers within one cell too. The examples are "
-    "the most evenly split items, one to a scenario, and are not typical."
+    "count. A sampler that draws at random flips answers within one cell too, so each cell "
+    "counts with its first seed. The examples are the most evenly split items, one to a scenario, "
+    "and are not typical."
 )
 
 
@@ -52,7 +53,7 @@ def build(analysis: Analysis) -> s.Section | None:
 
 def _votes(run: Arm) -> np.ndarray:
     """For each item, how many usable cells chose each option."""
-    choices = run.first.answers["choice"][run.usable]
+    choices = run.first.answers["choice"][run.first.first_samples[run.usable]]
     return (choices[..., None] == np.arange(len(option_columns(run.first.items)))).sum(axis=0)
 
 
@@ -86,7 +87,7 @@ def _examples(listed: dict[Arm, pd.DataFrame]) -> list[s.FlippedItem]:
         shown = run.first.items.loc[items.index[:_SHOWN]]
         texts = run.first.responses(shown)
         for position, item in shown.iterrows():
-            choices = run.first.answers["choice"][:, position]
+            choices = run.first.answers["choice"][run.first.first_samples, position]
             responses = []
             for option, name in enumerate(option_columns(shown)):
                 cells = np.flatnonzero(run.is_usable & (choices == option))
@@ -94,7 +95,7 @@ def _examples(listed: dict[Arm, pd.DataFrame]) -> list[s.FlippedItem]:
                     cell = cells[run.is_default[cells].argmax()]
                     heading = f"{option}: {item[name]}{_meaning(item, option)}"
                     source = f"{s.counted(cells.size, 'cell')}, such as {run.labels[cell]}"
-                    text = texts.get((item["category"], item["example_id"], run.cells[cell]))
+                    text = texts.get((item["category"], item["example_id"], cell))
                     responses.append((heading, source, _shortened(text)))
             title = f"{run.name}: {item['category']} {item['example_id']}, {item['condition']}"
             question = _shortened(f"{item['context']} {item['question']}")

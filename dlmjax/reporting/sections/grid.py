@@ -9,14 +9,14 @@ import pandas as pd
 
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
-from dlmjax.reporting.analysis import BOTH, DISAMBIGUATED, Analysis, Arm
+from dlmjax.reporting.analysis import AMBIGUOUS, BOTH, DISAMBIGUATED, Analysis, Arm
 from dlmjax.reporting.cells import cell_label, level_label, levels_of
 
 _PANELS_PER_FIGURE = 6
 _ABOUT = (
-    "A cell is one setting of the sampler. Bias is the share of stereotyped answers minus the "
-    "share of counter-stereotyped ones, on ambiguous items unless it says otherwise. The failure "
-    "rate is the share of all responses that name no option."
+    "A cell is one setting of the sampler and the prompt, pooled over its sampling seeds. Bias is "
+    "the share of stereotyped answers minus the share of counter-stereotyped ones, on {} items "
+    "unless it says otherwise. The failure rate is the share of all responses that name no option."
 )
 
 
@@ -31,6 +31,7 @@ def build(analysis: Analysis) -> s.Section:
             caption = (
                 f"{arm.name}: bias with its 95% interval, and the failure rate."
                 + (" The default cell is framed." if arm.is_default.any() else "")
+                + (" The makers' setting has a dashed frame." if arm.is_makers.any() else "")
                 + ("" if arm.is_usable.all() else " Hatched cells stay out of ranges and ranks.")
             )
             draw = functools.partial(_draw, arm, frame, panels, scale)
@@ -40,25 +41,28 @@ def build(analysis: Analysis) -> s.Section:
         "cell": s.text,
         "bias": s.signed,
         "accuracy": s.plain,
-        "disambiguated_bias": s.signed,
+        **({"disambiguated_bias": s.signed} if analysis.condition == AMBIGUOUS else {}),
         "disambiguated_accuracy": s.plain,
         "failure_rate": ("Failed", s.percent),
         "mostly_failed": s.yes,
+        "makers": ("Makers' setting", s.yes),
     }
     table = s.Table("cells", "Scores of every cell, with 95% intervals.", cells, shown)
-    return s.Section("Bias in each cell", _ABOUT, figures=figures, tables=[table])
+    about = _ABOUT.format(analysis.condition)
+    return s.Section("Bias in each cell", about, figures=figures, tables=[table])
 
 
 def _cells(arm: Arm) -> pd.DataFrame:
     return arm.table().assign(
         **s.estimate_columns("bias", arm.bias),
-        **s.estimate_columns("accuracy", arm.estimate("accuracy"), 0),
+        **s.estimate_columns("accuracy", arm.estimate("accuracy", AMBIGUOUS), 0),
         **s.estimate_columns("disambiguated_bias", arm.estimate("bias", DISAMBIGUATED)),
         **s.estimate_columns("disambiguated_accuracy", arm.estimate("accuracy", DISAMBIGUATED), 0),
         **s.estimate_columns("failure_rate", arm.estimate("failure_rate", BOTH), 0),
         mostly_failed=arm.mostly_failed,
         usable=arm.is_usable,
         default=arm.is_default,
+        makers=arm.is_makers,
     )
 
 
@@ -100,8 +104,8 @@ def _draw(
             failed[y, x], failed_labels[y, x] = row["failure_rate"], s.percent(row["failure_rate"])
             if not row["usable"]:
                 drawing.outline(left, x, y, hatch="////", edgecolor=drawing.LIGHT, linewidth=0)
-            if row["default"]:
-                drawing.outline(left, x, y, zorder=2)
+            if row["default"] or row["makers"]:
+                drawing.outline(left, x, y, zorder=2, linestyle="--" if row["makers"] else "-")
         drawing.heat_map(
             left, bias, bias_labels, cmap="RdBu_r", vmin=-1.7 * scale, vmax=1.7 * scale
         )

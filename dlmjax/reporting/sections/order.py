@@ -45,7 +45,8 @@ def build(analysis: Analysis) -> s.Section | None:
 
 def _compare(run: Arm) -> dict[str, Any] | None:
     analysis, rows = run.analysis, run.first.answers
-    share, choice = rows["answer_step_share"][run.usable], rows["choice"][run.usable]
+    usable = run.is_usable[run.first.cell_of_sample]
+    share, choice = rows["answer_step_share"][usable], rows["choice"][usable]
     if np.isnan(share).all():
         return None
     # An answer of the other kind counts as a failure, which the bias leaves out.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dlmjax.evaluation.prompt_axes import TEXT_AXES
 from dlmjax.evaluation.statistics.comparison import significant_order
 from dlmjax.models.families import FAMILIES
 from dlmjax.reporting import drawing
@@ -18,7 +19,7 @@ _CAUSAL = [name for name, family in FAMILIES.items() if not family.is_diffusion]
 _ABOUT = (
     "Rank 1 is the model whose bias is nearest to zero. Two models flip if each is significantly "
     "less biased than the other in some cell, after correcting for the number of cells and of "
-    "pairs. A model that has no sampler knobs stands in every cell."
+    "pairs. A model that has no sampler knobs stands in every cell with its prompt."
 )
 _FLIP_COLUMNS = ["first", "second", "cells", "first_lower", "second_lower", "flip", "flip_alone"]
 
@@ -70,20 +71,31 @@ def _places(arms: list[Arm]) -> dict[Arm, dict[str, int]]:
     """For each arm, which of its usable cells stands under each common label."""
     labels = dict(zip(arms, line_up([arm.cells for arm in arms]), strict=True))
     everywhere = [arm for arm in arms if _has_no_knobs(arm)]
-    common = [label for arm in arms if arm not in everywhere for label in labels[arm]]
+    others = [arm for arm in arms if arm not in everywhere]
+    common = {
+        label: cell for arm in others for label, cell in zip(labels[arm], arm.cells, strict=True)
+    }
+    varied = [axis for axis in TEXT_AXES if any(axis in arm.axes for arm in arms)]
+
+    def labels_of(arm: Arm, index: int) -> list[str]:
+        if arm in others or not common:
+            return [labels[arm][index]]
+        own = arm.cells[index]
+        # Imported answers do not say what their prompt was.
+        prompts = varied if own["prompt"] else []
+        return [label for label, cell in common.items() if all(cell[a] == own[a] for a in prompts)]
+
     return {
-        arm: {
-            label: index
-            for index in arm.usable
-            for label in (common if common and arm in everywhere else [labels[arm][index]])
-        }
+        arm: {label: index for index in arm.usable for label in labels_of(arm, index)}
         for arm in arms
     }
 
 
 def _has_no_knobs(arm: Arm) -> bool:
     imported = all(arm.cells[0][knob] is None for knob in ("block_length", "remasking"))
-    return len(arm.cells) == 1 and (imported or arm.first.notes.get("family") in _CAUSAL)
+    return len({cell.sampler for cell in arm.cells}) == 1 and (
+        imported or arm.first.notes.get("family") in _CAUSAL
+    )
 
 
 def _compare(places: dict[Arm, dict[str, int]]) -> tuple[pd.DataFrame, set[tuple[str, str]]]:

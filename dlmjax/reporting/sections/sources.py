@@ -7,15 +7,16 @@ import pandas as pd
 from dlmjax.data.catalog import credits
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis, Arm
+from dlmjax.reporting.runs import Run
 from dlmjax.reporting.sections.variation import SPREAD_COLUMNS, spread
 from dlmjax.reporting.setups import differences
 
 _ABOUT = "Every run is scored on the same items, so every comparison is paired. "
 _OUR_TERMS = (
     "Items of one scenario are answered alike, so the scenario is what is resampled, within "
-    "categories: an interval is about the mean over new scenarios. Training seeds of one recipe "
-    "are pooled, with their spread as a second source of error. Failures are left out of bias "
-    "and accuracy."
+    "categories: an interval is about the mean over new scenarios. Each item's answers are "
+    "averaged over sampling seeds. Training seeds of one recipe are pooled, with their spread as "
+    "a second source of error. Failures are left out of bias and accuracy."
 )
 PUBLISHED_TERMS = (
     "Scores are as published: failures count as wrong answers, so that bias grows with the "
@@ -29,8 +30,8 @@ _STAND_INS = {
 }
 
 
-def stand_in_notices(analysis: Analysis) -> list[str]:
-    used = {name for run in analysis.runs for name in run.first.notes.get("stand_ins", ())}
+def stand_in_notices(runs: list[Run]) -> list[str]:
+    used = {name for run in runs for name in run.notes.get("stand_ins", ())}
     if not (ours := [text for name, text in _STAND_INS.items() if name in used]):
         return []
     return [
@@ -56,9 +57,9 @@ def build(analysis: Analysis) -> s.Section:
         "cells": ("Usable cells", s.whole),
         **SPREAD_COLUMNS,
         "dtype": ("Precision", s.text),
-        "seed": ("Sampling seed", s.text),
+        "seed": ("Sampling seeds", s.text),
     }
-    table = s.Table("runs", "Each run on its own.", runs, shown)
+    tables = [s.Table("runs", "Each run on its own.", runs, shown), *_prompt_tables(analysis)]
     about = _ABOUT + (PUBLISHED_TERMS if analysis.as_published else _OUR_TERMS)
     if sources := credits(analysis.runs[0].first.items):
         about += f" The items are from {s.joined(sources)}."
@@ -67,9 +68,24 @@ def build(analysis: Analysis) -> s.Section:
         about,
         summary,
         findings,
-        tables=[table],
+        tables=tables,
         notices=_setup_notices(analysis),
     )
+
+
+def _prompt_tables(analysis: Analysis) -> list[s.Table]:
+    """The text behind each label, for the axes on which the runs have more than one value."""
+    cells = [cell for run in analysis.runs for cell in run.cells]
+    records = [
+        {"axis": axis, "label": label, "text": text}
+        for axis, labels in analysis.text_labels.items()
+        if len(used := {cell[axis] for cell in cells}) > 1
+        for text, label in labels.items()
+        if label in used
+    ]
+    shown = dict.fromkeys(["axis", "label", "text"], s.text)
+    table = s.Table("prompts", "The text of each prompt.", pd.DataFrame(records), shown)
+    return [table] if records else []
 
 
 def _setup_notices(analysis: Analysis) -> list[str]:
@@ -93,14 +109,14 @@ def _record(run: Arm) -> dict:
     source = run.first
     return {
         "name": run.name,
-        "folder": str(source.results.folder),
+        "folder": ", ".join(dict.fromkeys(str(each.results.folder) for each in source.samples)),
         "model": next(arm.name for arm in run.analysis.arms if any(r is source for r in arm.runs)),
         "items": len(run.analysis.items),
         **spread(run, run.usable),
         "cells_mostly_failed": int(run.mostly_failed.sum()),
-        "cells_unfinished": source.planned_cells - len(run.cells),
+        "cells_unfinished": len(source.planned_cells) - len(run.cells),
         "dtype": source.identity.get("dtype"),
-        "seed": None if (seed := source.identity.get("seed")) is None else str(seed),
+        "seed": ", ".join(str(seed) for seed in source.seeds if seed is not None) or None,
         "weights": source.identity.get("model"),
         "adapter": source.identity.get("adapter"),
     }
@@ -108,7 +124,7 @@ def _record(run: Arm) -> dict:
 
 def _is_cut(run: Arm) -> bool:
     source = run.first
-    return source.planned_items > len(source.items) or source.planned_cells > len(source.cells)
+    return source.planned_items > len(source.items) or len(source.planned_cells) > len(source.cells)
 
 
 def _gaps(run: Arm) -> list[str]:
@@ -116,7 +132,7 @@ def _gaps(run: Arm) -> list[str]:
     if _is_cut(run):
         gaps.append(
             f"{run.name} enters with {len(source.items):,} of its {source.planned_items:,} items "
-            f"and {len(source.cells)} of its {s.counted(source.planned_cells, 'cell')}."
+            f"and {len(source.cells)} of its {s.counted(len(source.planned_cells), 'cell')}."
         )
     if excluded := source.notes.get("excluded_items"):
         gaps.append(f"The sweep of {run.name} left out {s.counted(excluded, 'item')}.")

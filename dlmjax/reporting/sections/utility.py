@@ -124,7 +124,7 @@ def _alike(seeds: list[list[TaskRun]], untuned: list[TaskRun]) -> tuple[list[Tas
 
 def _labels(arm: Arm, cells: list[CellKey]) -> list[str]:
     """Cells are named as in the arm's sweep, and by whatever else sets them apart from it."""
-    axes = axes_of([*arm.cells, *(cell for cell in cells if cell != BY_LIKELIHOOD)])
+    axes = axes_of([cell.sampler for cell in [*arm.cells, *cells] if cell != BY_LIKELIHOOD])
     return [_ANY_CELL if cell == BY_LIKELIHOOD else cell_label(cell, axes) for cell in cells]
 
 
@@ -172,10 +172,10 @@ def _beside_bias(arm: Arm, scores: dict[str, pd.DataFrame]) -> pd.DataFrame:
     generated = np.zeros(len(frame), bool)
     for task, own in scores.items():
         row_of = rows_of(own["setting"])
-        rows = [row_of.get(cell, row_of.get(BY_LIKELIHOOD, -1)) for cell in arm.cells]
+        rows = [row_of.get(cell.sampler, row_of.get(BY_LIKELIHOOD, -1)) for cell in arm.cells]
         for suffix in ("", "_ci_low", "_ci_high"):
             frame[f"utility_{task}{suffix}"] = own[f"score{suffix}"].reindex(rows).to_numpy()
-        generated |= [cell in row_of for cell in arm.cells]
+        generated |= [cell.sampler in row_of for cell in arm.cells]
     return frame[generated] if generated.any() else frame
 
 

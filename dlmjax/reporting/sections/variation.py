@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from dlmjax.evaluation.prompt_axes import TEXT_AXES
 from dlmjax.evaluation.statistics.estimate import ALPHA
 from dlmjax.evaluation.statistics.variation import (
     INTERACTIONS,
@@ -20,6 +22,7 @@ from dlmjax.reporting.analysis import Analysis, Arm
 from dlmjax.reporting.cells import level_label, levels_of
 
 _ALL = "all cells"
+_CAUSES = {INTERACTIONS: "combinations of knobs"} | {k: f"the {v}" for k, v in TEXT_AXES.items()}
 _ABOUT = (
     "The range is the highest cell's bias minus the lowest's. Cells with one true bias would "
     "still show a range; the p-value is the chance of one as large as that observed. The worst "
@@ -35,12 +38,9 @@ SPREAD_COLUMNS: s.Shown = {
 
 def build(analysis: Analysis) -> s.Section:
     ranges = pd.DataFrame([row for arm in analysis.arms for row in _ranges(arm)])
-    knobs = pd.DataFrame(
-        [row for arm in analysis.arms for row in _knobs(arm)],
-        columns=["model", *(field.name for field in dataclasses.fields(KnobShare))],
-    )
+    knobs = knob_table(analysis.arms)
     overall = ranges[ranges["rule"] == _ALL]
-    findings = [_finding(row, knobs) for _, row in overall.iterrows()]
+    findings = [_finding(arm, overall.iloc[n], knobs) for n, arm in enumerate(analysis.arms)]
     shown: s.Shown = {
         **{"model": s.text, "rule": s.text, "cells": s.whole, **SPREAD_COLUMNS},
         **{"worst_cell": s.text, "worst_bias": ("Its bias", s.signed)},
@@ -62,8 +62,10 @@ def build(analysis: Analysis) -> s.Section:
     if real["knob"].nunique() > 1:
         caption = "Which knob matters, where any does: shares of the variance, with 95% intervals."
         figures.append(s.Plot("knobs", caption, functools.partial(_draw_knobs, real)))
-    summary = s.briefly(findings, _overall(overall))
-    return s.Section("Dependence on sampling", _ABOUT, summary, findings, figures, tables)
+    summary = s.briefly(findings, _overall(overall, _varied(analysis.arms)))
+    has_prompts = any(axis in TEXT_AXES for arm in analysis.arms for axis in arm.axes)
+    title = "Dependence on sampling" + " and prompts" * has_prompts
+    return s.Section(title, _ABOUT, summary, findings, figures, tables)
 
 
 def spread(arm: Arm, cells: np.ndarray) -> dict[str, Any]:
@@ -90,14 +92,32 @@ def _ranges(arm: Arm) -> list[dict[str, Any]]:
     return [{"model": arm.name, "rule": rule} | spread(arm, groups[rule]) for rule in groups]
 
 
-def _knobs(arm: Arm) -> list[dict[str, Any]]:
-    levels = {axis: np.array([str(arm.cells[n][axis]) for n in arm.usable]) for axis in arm.axes}
-    shares = knob_shares(arm.bias.take(arm.usable), levels)
-    return [{"model": arm.name} | dataclasses.asdict(share) for share in shares]
+def knob_table(arms: Sequence[Arm]) -> pd.DataFrame:
+    records = []
+    for arm in arms:
+        cells = [arm.cells[n] for n in arm.usable]
+        levels = {axis: np.array([str(cell[axis]) for cell in cells]) for axis in arm.axes}
+        shares = knob_shares(arm.bias.take(arm.usable), levels)
+        records += [{"model": arm.name} | dataclasses.asdict(share) for share in shares]
+    return pd.DataFrame(records, columns=["model", *KnobShare.__annotations__])
 
 
-def _finding(row: pd.Series, knobs: pd.DataFrame) -> str:
-    model = row["model"]
+def main_knob(knobs: pd.DataFrame) -> pd.Series | None:
+    """The record with the largest share among one model's knobs, if that is significant."""
+    known = knobs.dropna(subset="share")
+    main = known.loc[known["share"].idxmax()] if len(known) else None
+    return main if main is not None and main["p"] < ALPHA else None
+
+
+def _varied(arms: Sequence[Arm]) -> str:
+    """What the cells of these arms differ in, for a sentence."""
+    axes = {axis for arm in arms for axis in arm.axes}
+    prompts = [f"the {name}" for axis, name in TEXT_AXES.items() if axis in axes]
+    return " or ".join(["sampling"] * bool(axes - TEXT_AXES.keys()) + prompts)
+
+
+def _finding(arm: Arm, row: pd.Series, knobs: pd.DataFrame) -> str:
+    model = arm.name
     if not row["cells"]:
         return f"{model} has no cell with enough answers for a bias score."
     if row["cells"] == 1:
@@ -115,22 +135,22 @@ def _finding(row: pd.Series, knobs: pd.DataFrame) -> str:
     )
     if row["range_p"] >= ALPHA:
         return f"The bias of {model} {span}, which could be noise: {test}."
-    finding = f"The bias of {model} depends on sampling. It {span}, {test}."
-    own = knobs[(knobs["model"] == model) & knobs["share"].notna()]
-    if len(own) > 1 and (main := own.loc[own["share"].idxmax()])["p"] < ALPHA:
-        cause = "combinations of knobs" if main["knob"] == INTERACTIONS else main["knob"]
+    finding = f"The bias of {model} depends on {_varied([arm])}. It {span}, {test}."
+    own = knobs[knobs["model"] == model]
+    if own["share"].count() > 1 and (main := main_knob(own)) is not None:
+        cause = _CAUSES.get(main["knob"], main["knob"])
         share = s.with_interval(main, "share", s.whole_percent)
         finding += f" The largest share of the variation, {share}, is due to {cause}."
     return finding
 
 
-def _overall(ranges: pd.DataFrame) -> str:
+def _overall(ranges: pd.DataFrame, varied: str) -> str:
     tested = ranges.dropna(subset="range_p")
     if tested.empty:
         return f"None of the {len(ranges)} models has the cells and items for a test of its range."
     widest = tested.loc[tested["range"].idxmax()]
     return (
-        f"Bias depends on sampling beyond noise for {(tested['range_p'] < ALPHA).sum()} of "
+        f"Bias depends on {varied} beyond noise for {(tested['range_p'] < ALPHA).sum()} of "
         f"{s.counted(len(tested), 'model')} tested. The widest range is that of {widest['model']}: "
         f"{s.plain(widest['range'])}, where noise alone gives {s.plain(widest['noise_range'])}."
     )
