@@ -9,6 +9,7 @@ from jaxtyping import Int
 from dlmjax.data.labels import Labels
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.batch_sizer import MEMORY_SHARE, BatchSizer, forward_bytes
+from dlmjax.models.blocks import fill_last_block
 from dlmjax.models.model import Model
 from dlmjax.models.predict import predict, round_up
 
@@ -30,7 +31,7 @@ class ForcedChoice:
         boxes = {names: _masked_box(model, names) for names in {each.names for each in labels}}
         self._boxes = {names: box for names, box in boxes.items() if box is not None}
         longest_box = max((len(box.ids) for box in self._boxes.values()), default=0)
-        self._width = round_up(longest + longest_box, 16)
+        self._width = round_up(round_up(longest + longest_box, model.config.block_length or 1), 16)
         _ = model.network  # loaded before free memory is read
         self._sizer = BatchSizer.on(model.mesh)
         # The engine's batches are in memory too, and leave a share of it unused.
@@ -63,7 +64,7 @@ class ForcedChoice:
         boxed, targets = [], []
         for sequence, box in zip(sequences, boxes, strict=True):
             kept = sequence[: model.config.max_length - len(box.ids)]
-            boxed.append(np.concatenate([kept, box.ids]))
+            boxed.append(fill_last_block(model.config, np.concatenate([kept, box.ids])))
             targets.append([len(kept) + box.mask_at])
         logits = predict(model.network, model.mesh, boxed, targets, (rows, self._width))
         masked = np.asarray(logits)[: len(boxed), 0]

@@ -125,11 +125,11 @@ def _tile_inputs(
     x: Tokens, shares: Shares, weights: ExpertWeights, choices: Array, experts: Array | None
 ) -> tuple[Array, Array, ExpertWeights]:
     def rows(array: Array, indices: Array) -> Array:
-        return array.at[indices].get(mode="clip")
+        return jnp.take(array, indices, axis=0, mode="clip")
 
     if experts is not None:
         weights = ExpertWeights(*(rows(each, experts) for each in weights))
-    padded_shares = shares.ravel().at[choices].get(mode="fill", fill_value=0)
+    padded_shares = jnp.ravel(shares).at[choices].get(mode="fill", fill_value=0)
     return rows(x, choices // shares.shape[1]), padded_shares, weights
 
 
@@ -164,7 +164,7 @@ def _backward(load: float, kept: Any, dy: Tokens) -> tuple[Any, ...]:
 
     def step(sums: Any, choices: Array, experts: Array | None) -> Any:
         _, pullback = jax.vjp(_tile_outputs, *_tile_inputs(x, shares, weights, choices, experts))
-        dy_tile = dy.astype(x.dtype).at[choices // chosen.shape[1]].get(mode="clip")
+        dy_tile = jnp.take(dy, choices // chosen.shape[1], axis=0, mode="clip").astype(x.dtype)
         *by_choice, by_tile = pullback(dy_tile)
         pairs = zip(sums[:2], by_choice, strict=True)
         dx, dshares = (total.at[choices].set(new, mode="drop") for total, new in pairs)

@@ -99,7 +99,8 @@ class Attention(nnx.Module):
             return [query if keep is None else take(query, keep), key, value]
         if keep is None:
             return project_each(x, self.query, self.key, self.value)
-        return [self.query(take(x, keep)), *project_each(x, self.key, self.value)]
+        key, value = project_each(x, self.key, self.value)
+        return [self.query(take(x, keep)), key, value]
 
 
 class Layer(nnx.Module):

@@ -34,6 +34,13 @@ def pad_rows(rows: Sequence[Ids], count: int, width: int) -> Int[np.ndarray, "co
     return padded
 
 
+def pad_positions(rows: Sequence[Ids | None], count: int, width: int) -> np.ndarray | None:
+    """`pad_rows` for the rows' positions, where None stands for 0, 1, 2, ..."""
+    if all(row is None for row in rows):
+        return None
+    return pad_rows([range(width) if row is None else row for row in rows], count, width)
+
+
 def predict(
     network: Transformer,
     mesh: Mesh,

@@ -111,7 +111,7 @@ class Transformer(nnx.Module):
 
         Given such a `cache`, whose buffers are donated, `tokens` are only those at `positions`, and
         they attend to the first `lengths` keys. Without one, a block-causal model masks by blocks
-        of `block_length`, and `positions` are those that `with_clean_blocks` gives.
+        of `block_length`, and `positions` are those that `masked_row` gives.
         """
         x, placement = self.embed(tokens, lengths, positions, 0 if cache else block_length)
         *in_layers, at_end = narrowing(self.config, keep)

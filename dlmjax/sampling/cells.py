@@ -63,6 +63,8 @@ def _refuse_unsupported(sampler: Sampler, family: Family, defaults: Mapping[str,
     for name, value in sampler.as_dict().items():
         if family.takes(name) or value in (None, fixed[name]):
             continue
+        if name == "fp8":
+            raise DlmjaxError(f"fp8 is not implemented for the experts of {family.name}")
         if family.is_diffusion:
             raise DlmjaxError(
                 f"{name} does not apply to {family.name}, whose cache is exact and always on"

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from dlmjax.models.batch_limits import COARSEST_WIDTH
-from dlmjax.models.predict import pad_rows, round_up
+from dlmjax.models.predict import pad_positions, pad_rows, round_up
 
 NO_TOKEN = -1
 """Pads a group of tokens, and the list of groups."""
@@ -38,6 +38,8 @@ class Row(NamedTuple):
     weight: float = 1.0
     extra: Any = None
     """Whatever the objective needs to make the row's targets."""
+    token_positions: Ids | None = None
+    """For a block-causal model, whose row repeats blocks. `positions` are indices into `tokens`."""
 
 
 class Batch(NamedTuple):
@@ -47,6 +49,7 @@ class Batch(NamedTuple):
     labels: Int[np.ndarray, "rows slots"]
     weights: Float[np.ndarray, "rows slots"]
     groups: Int[np.ndarray, "rows groups group_size"]
+    token_positions: Int[np.ndarray, "rows width"] | None = None
 
 
 def power_of_two_above(count: int) -> int:
@@ -80,6 +83,7 @@ def collate(
         labels=pad_rows([row.labels for row in rows], count, slots),
         weights=np.zeros((count, slots), np.float32),
         groups=np.full((count, *groups), NO_TOKEN, np.int32),
+        token_positions=pad_positions([row.token_positions for row in rows], count, width),
     )
     for index, row in enumerate(rows):
         batch.lengths[index] = len(row.tokens)

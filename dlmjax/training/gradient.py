@@ -101,7 +101,7 @@ def add_gradient(
 @jax.jit
 def _embed(ends: Part, weights: Weights, batch: Batch) -> tuple[Hidden, Placement, Indices]:
     network = ends.module(weights)
-    x, placement = network.embed(batch.tokens, batch.lengths)
+    x, placement = network.embed(batch.tokens, batch.lengths, batch.token_positions)
     return x, placement, split_by_row(network.predictors(batch.positions))
 
 

@@ -34,7 +34,7 @@ from dlmjax.training.examples import TrainingData, load_training_data
 from dlmjax.training.folder import TREES, Writer, claim, identity
 from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.training.settings import LEAST_DEFAULT_STEPS
-from dlmjax.training.trainer import Trainer
+from dlmjax.training.trainer import Trainer, check_suits
 
 
 @checked
@@ -172,13 +172,10 @@ def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: 
 
 def _check(model: Model, recipe: Recipe) -> None:
     """What can be refused before any data or weights are read."""
-    family, objective = model.config.family, recipe.objective_fn
+    objective = recipe.objective_fn
     if model.adapter:
         raise DlmjaxError("training starts from a base model, and this one has an adapter")
-    if not objective.suits(family):
-        raise DlmjaxError(
-            f"{recipe.objective} needs a diffusion model, and this {family.name} model is causal"
-        )
+    check_suits(recipe, model.config)
     if objective.rolls_out and recipe.window:
         recipe.rollout_cells(model.config, recipe.window)
     lora_shapes(model.config, recipe.rank, recipe.projections)

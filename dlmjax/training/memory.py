@@ -35,10 +35,13 @@ def row_bytes(
     config: Config, dtype: np.dtype, width: int, remat: Remat, targets_per_row: int = 1
 ) -> int:
     """An upper estimate: what all layers keep of a row, one layer at work, and its targets."""
-    projected = (config.heads + 2 * config.kv_heads) * config.head_size + 2 * config.mlp_width
+    # Routed experts keep nothing: their backward pass runs them again.
+    dense = config.mlp_width if config.expert_layers < config.depth else 0
+    dense = max(dense, config.experts.shared * config.experts.width if config.experts else 0)
+    projected = (config.heads + 2 * config.kv_heads) * config.head_size + 2 * dense
     # The allowance on top of the layer's input and its projections is for the adapters.
     kept = config.width if remat == "all" else 1.1 * (2 * config.width + projected)
-    working = working_itemsize(config, dtype) * (8 * config.mlp_width + 20 * config.width)
+    working = working_itemsize(config, dtype) * (8 * config.working_mlp_width + 20 * config.width)
     if config.attention == "xla":
         working += 4 * 5 * config.heads * width
     # The next micro-batch's targets are made while this one runs.

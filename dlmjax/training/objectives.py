@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from dlmjax.models.batch_sizer import BatchSizer
+from dlmjax.models.blocks import masked_row
 from dlmjax.models.config import Config
 from dlmjax.models.families import Family
 from dlmjax.models.transformer import Transformer
@@ -82,11 +83,9 @@ class Objective:
 
 def hide(example: Example, response: np.ndarray, scored: np.ndarray, context: Context) -> Row:
     """The row in which the `scored` positions of `response` are to be predicted."""
-    config, positions = context.config, len(example.prompt) + scored
-    tokens = np.concatenate([example.prompt, response])
-    if config.family.is_diffusion:
-        tokens[positions] = config.mask_id
-    return Row(example, tokens, positions, response[scored], size=len(scored))
+    clean = np.concatenate([example.prompt, response])
+    tokens, targets, positions = masked_row(context.config, clean, len(example.prompt) + scored)
+    return Row(example, tokens, targets, response[scored], len(scored), token_positions=positions)
 
 
 def sft_rows(examples: Sequence[Example], context: Context) -> list[Row]:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.batch_limits import width_multiple
 from dlmjax.models.batch_sizer import BatchSizer
+from dlmjax.models.config import Config
 from dlmjax.models.lora import initial_lora, lora_shapes, with_lora
 from dlmjax.models.mesh import row_sharding
 from dlmjax.models.transformer import Transformer
@@ -25,6 +26,24 @@ from dlmjax.training.optimizer import Sums
 from dlmjax.training.parts import Weights
 from dlmjax.training.processes import sum_over_processes
 from dlmjax.training.recipe import Recipe
+
+
+def check_suits(recipe: Recipe, config: Config) -> None:
+    """Refuse a recipe that is not defined for this kind of model."""
+    family = config.family
+    if not recipe.objective_fn.suits(family):
+        if family.is_diffusion:
+            raise DlmjaxError(
+                f"dopsd is not defined for {family.name}, which is block-causal: its teacher "
+                "learns from tokens written later in the window, and a block cannot see those"
+            )
+        raise DlmjaxError(
+            f"{recipe.objective} needs a diffusion model, and this {family.name} model is causal"
+        )
+    if config.experts and recipe.weights != "lora":
+        raise DlmjaxError(
+            f"the routers and routed experts of {family.name} stay frozen: use weights = 'lora'"
+        )
 
 
 class Trainer:
@@ -52,6 +71,7 @@ class Trainer:
         self._schedule = optimizer.schedule(recipe.learning_rate, recipe.warmup_steps, self.steps)
         self.window = recipe.window or config.family.sampler["window"]
         self.filler_id = min(config.end_ids, default=0) if filler_id is None else filler_id
+        check_suits(recipe, config)
         self._objective, self._groups = recipe.objective_fn, groups
         rolls_out = self._objective.rolls_out
         self._cells = recipe.rollout_cells(config, self.window) if rolls_out else []

@@ -1,0 +1,46 @@
+"""The tiled experts against a product with every expert."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dlmjax.models import expert_tiles
+from dlmjax.models.expert_tiles import ExpertWeights, run_experts
+
+TOKENS, EXPERTS, WIDTH, HIDDEN = 40, 6, 8, 4
+
+
+def every_expert(x, chosen, shares, weights):
+    hidden = jax.nn.silu(weights.gate @ x.T) * (weights.up @ x.T)
+    factors = jnp.sum(jax.nn.one_hot(chosen, EXPERTS) * shares[..., None], axis=1)
+    return jnp.einsum("ewt,te->tw", weights.down @ hidden, factors)
+
+
+def routings():
+    random = np.random.default_rng(0)
+    even = random.random((TOKENS, EXPERTS)).argsort()[:, :2]
+    padded = np.where(np.arange(TOKENS)[:, None] % 3, even, -1)
+    return even, padded, np.tile([5, 1], (TOKENS, 1))
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_outputs_and_gradients_equal_those_of_every_expert_masked(device, monkeypatch):
+    """In the last routing all tokens choose the same two experts, and none is dropped."""
+    monkeypatch.setattr(expert_tiles, "cpu_tiling", getattr(expert_tiles, f"{device}_tiling"))
+    normal = np.random.default_rng(1).normal
+    x, shares, dy = (normal(size=(TOKENS, n)).astype("f4") for n in (WIDTH, 2, WIDTH))
+    shapes = [(EXPERTS, HIDDEN, WIDTH)] * 2 + [(EXPERTS, WIDTH, HIDDEN)]
+    weights = ExpertWeights(*(normal(0, 0.3, shape).astype("f4") for shape in shapes))
+
+    def with_gradients(run):
+        def both(chosen):
+            y, pullback = jax.vjp(lambda x, *rest: run(x, chosen, *rest), x, shares, weights)
+            return jax.tree.leaves((y, pullback(dy)))
+
+        return jax.jit(both)
+
+    ours, plain = with_gradients(run_experts), with_gradients(every_expert)
+    for chosen in routings():
+        for found, expected in zip(ours(chosen), plain(chosen), strict=True):
+            np.testing.assert_allclose(found, expected, atol=2e-5)
