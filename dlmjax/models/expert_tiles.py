@@ -1,12 +1,13 @@
 """Running each token through its chosen experts, at the cost of those experts alone.
 
 `jax.lax.ragged_dot` would multiply every token by every expert on a GPU. Here the choices are
-sorted by expert and cut into tiles of one expert each. Every expert's first tile runs in one
-batched product, on the weights where they lie. A loop runs as many further tiles as the routing
-needs, on copies of their experts' weights. So there is no capacity, and no token is dropped.
+sorted by expert and cut into tiles of one expert each. A loop runs as many tiles as the routing
+needs, so there is no capacity and no token is dropped. The loop copies each tile's weights. To
+spare most of those copies, a GPU runs the first tile of every expert in one batched product.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,25 +30,38 @@ class ExpertWeights(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    first: int
-    """Rows in each expert's first tile. With 0, the loop runs every tile."""
+    first_rows: tuple[int, ...]
+    """The sizes that the experts' first tiles may have, largest first. Empty: only the loop."""
     rows: int
-    """Rows in each further tile."""
+    """In each tile of the loop."""
     per_trip: int
     """Tiles in one trip of the loop."""
 
+    def looped(self, counts: Int[Array, " experts"], first: Any) -> Int[Array, " experts"]:
+        """How many tiles the loop runs for each expert."""
+        return -(-jnp.maximum(counts - first, 0) // self.rows)
+
+    def trips(self, counts: Int[Array, " experts"], first: Any) -> Int[Array, ""]:
+        return -(-self.looped(counts, first).sum() // self.per_trip)
+
+    def rows_run(self, counts: Int[Array, " experts"], first: Any) -> Int[Array, ""]:
+        return len(counts) * first + self.trips(counts, first) * self.per_trip * self.rows
+
+    def choose_first(self, counts: Int[Array, " experts"]) -> Int[Array, ""]:
+        """Which of `first_rows`: the largest that runs at most 1.5 rows for each choice."""
+        fits = [2 * self.rows_run(counts, first) <= 3 * counts.sum() for first in self.first_rows]
+        return jnp.array([*fits[:-1], True]).argmax()
+
 
 def gpu_tiling(load: float) -> Tiling:
-    """`load` is the mean number of tokens that choose an expert."""
-    return Tiling(_multiple(load, 8), _multiple(load / 2, 8), 32)
+    """`load` is the mean number of tokens for an expert. Tiles of half that pad by at most half."""
+    rows = max(int(load) // 16, 1) * 8
+    return Tiling((2 * rows, rows), rows, 32)
 
 
 def cpu_tiling(load: float) -> Tiling:
-    return Tiling(0, min(_multiple(load, 8), 64), 1)
-
-
-def _multiple(size: float, of: int) -> int:
-    return max(round(size / of), 1) * of
+    """Copying a tile's weights costs as much as 8 rows. This size balances it against padding."""
+    return Tiling((), max(2 ** round(math.log2(4 * load**0.5)), 8), 1)
 
 
 def run_experts(x: Tokens, chosen: Chosen, shares: Shares, weights: ExpertWeights) -> Tokens:
@@ -76,10 +90,16 @@ def run_experts(x: Tokens, chosen: Chosen, shares: Shares, weights: ExpertWeight
 def _tile_outputs(
     x: Float[Array, "tiles rows width"], shares: Float[Array, "tiles rows"], weights: ExpertWeights
 ) -> Float[Array, "tiles rows width"]:
-    precision = "highest" if x.dtype == jnp.float32 else None
-    product = functools.partial(jnp.einsum, "tri,toi->tro", precision=precision)
-    hidden = jax.nn.silu(product(x, weights.gate)) * product(x, weights.up)
-    return product((hidden * shares[..., None]).astype(x.dtype), weights.down)
+    # The weights are on the left, since a CPU repacks the right operand on every call.
+    product = functools.partial(jnp.matmul, precision="highest" if x.dtype == jnp.float32 else None)
+    columns = _held_on_cpu(x.mT)
+    hidden = jax.nn.silu(product(weights.gate, columns)) * product(weights.up, columns)
+    return _held_on_cpu(product(weights.down, (hidden * shares[:, None]).astype(x.dtype))).mT
+
+
+def _held_on_cpu(x: Array) -> Array:
+    """XLA would otherwise fold the transposes into the products, and swap their operands."""
+    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
 def _over_tiles(
@@ -100,22 +120,31 @@ def _over_tiles(
         places = first[:, None] + jnp.arange(rows)
         return jnp.where(places < end[:, None], order.at[places].get(mode="clip"), flat.size)
 
+    def first_tiles(rows: int, carry: Any) -> Any:
+        return step(carry, choices_at(starts, ends, rows), None)
+
     def run(tiling: Tiling, carry: Any) -> Any:
-        if tiling.first:
-            carry = step(carry, choices_at(starts, ends, tiling.first), None)
-        tiles = -(-jnp.maximum(counts - tiling.first, 0) // tiling.rows)
+        done: Any = 0
+        if tiling.first_rows:
+            which = tiling.choose_first(counts)
+            branches = [functools.partial(first_tiles, rows) for rows in tiling.first_rows]
+            carry, done = (
+                jax.lax.switch(which, branches, carry),
+                jnp.array(tiling.first_rows)[which],
+            )
+        tiles = tiling.looped(counts, done)
         last = jnp.cumsum(tiles)
         most_trips = -(-(flat.size // tiling.rows + total) // tiling.per_trip)
         numbers = jnp.arange(most_trips * tiling.per_trip)
         experts = jnp.minimum(jnp.sum(last <= numbers[:, None], axis=1), total - 1)
-        first = starts[experts] + tiling.first + (numbers - (last - tiles)[experts]) * tiling.rows
+        first = starts[experts] + done + (numbers - (last - tiles)[experts]) * tiling.rows
         choices = choices_at(first, ends[experts], tiling.rows)
         plan = [each.reshape(most_trips, -1, *each.shape[1:]) for each in (choices, experts)]
 
         def trip(number: Array, carry: Any) -> Any:
             return step(carry, *(each[number] for each in plan))
 
-        return jax.lax.fori_loop(0, -(-last[-1] // tiling.per_trip), trip, carry)
+        return jax.lax.fori_loop(0, tiling.trips(counts, done), trip, carry)
 
     on_cpu, on_gpu = (functools.partial(run, each(load)) for each in (cpu_tiling, gpu_tiling))
     return jax.lax.platform_dependent(carry, cpu=on_cpu, default=on_gpu)

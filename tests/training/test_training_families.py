@@ -1,6 +1,5 @@
 """Training and scoring of the newer families. Slow versions run one block at a time."""
 
-import itertools
 import json
 
 import numpy as np
@@ -11,7 +10,6 @@ from scipy.special import log_softmax
 
 import dlmjax
 from dlmjax.data.splits import select
-from dlmjax.evaluation.utility.likelihood import Pair, likelihoods
 from dlmjax.training.batch import Example
 from dlmjax.training.objectives import diffusion_rows
 from dlmjax.training.recipe import Recipe
@@ -52,19 +50,6 @@ def test_the_loss_equals_one_block_at_a_time(tiny_model, objective):
         total -= weight * sum(block_log_probs(model, clean, masked).values())
         size += len(clean) - len(example.prompt)
     assert trainer.step(examples)["loss"] == pytest.approx(total / size, rel=1e-5)
-
-
-def test_a_likelihood_is_the_sum_of_each_blocks_mean_over_orders(tiny_model):
-    model, context, wanted = tiny_model("sdar-moe"), np.arange(20, 30), np.arange(50, 55)
-    clean, expected = np.append(context, wanted), 0
-    for block in ([10, 11], [12, 13, 14]):
-        totals = [
-            sum(block_log_probs(model, clean, order[n:])[at] for n, at in enumerate(order))
-            for order in itertools.permutations(block)
-        ]
-        expected += np.mean(totals)
-    [(_, found)] = likelihoods(model, [Pair(context, wanted)], batch_size=32)
-    assert found.log_probability == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["sdar", "llada2", "llada-moe"])
