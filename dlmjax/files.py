@@ -50,6 +50,11 @@ def atomic_write(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
+def write_file(path: Path, content: bytes | str) -> None:
+    with atomic_write(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
 def refuse_foreign_file(path: Path, signature: bytes) -> None:
     """Refuse to replace a file that lacks, near its start, what dlmjax always writes there."""
     if path.exists():
@@ -78,8 +83,7 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         written[name] = " ".join(hashes)
     write_json(listing, written)
     for name, content in files.items():
-        with atomic_write(folder / name) as partial:
-            partial.write_bytes(content)
+        write_file(folder / name, content)
 
 
 def _not_ours(path: Path) -> DlmjaxError:
@@ -158,5 +162,4 @@ def refuse_changes(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any]
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    with atomic_write(path) as partial:
-        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    write_file(path, json.dumps(content, indent=2) + "\n")

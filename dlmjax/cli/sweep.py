@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
 
@@ -48,7 +49,6 @@ def sweep(
     from dlmjax.evaluation import grid, sweeping
     from dlmjax.evaluation.summary import summary_table
     from dlmjax.models import distributed
-    from dlmjax.models.model import Model
     from dlmjax.terminal import notice
 
     # A mistake in the grid is reported before anything is fetched.
@@ -56,20 +56,19 @@ def sweep(
     distributed.connect(coordinator, processes, process_id)
     given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
     given |= {"system": system, "response": response, "columns": columns}
-    if plan or tflops is not None:
+    plan = plan or tflops is not None
+    opened = dlmjax.Model(model, adapter, dtype, for_planning=plan)
+    if plan:
         from dlmjax.workflows import planning
 
-        opened = Model(model, adapter, dtype, for_planning=True)
         job = sweeping.sweep_job(opened, recipe, axes, None, exclude=exclude, **given)
-        name = sweeping.default_folder(opened).name
-        estimate = planning.make_plan(
-            [(name, opened, [planning.sweep_work(job, batch_size)])], tflops
-        )
+        name, work = sweeping.default_folder(opened).name, planning.sweep_work(job, batch_size)
+        estimate = planning.make_plan([(name, opened, [work])], tflops)
         if distributed.is_leader():
             rich.print(estimate)
         return
     arguments: dict[str, Any] = {**given, **axes, "exclude": exclude, "batch_size": batch_size}
-    results = sweeping.sweep(Model(model, adapter, dtype), recipe, out=out, **arguments)
+    results = sweeping.sweep(opened, recipe, out=out, **arguments)
     if distributed.is_leader():
         scores = results.scores()
         rich.print(summary_table(scores))

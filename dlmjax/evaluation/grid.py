@@ -7,8 +7,7 @@ from typing import Any
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
-from dlmjax.sampling.axes import Axes, check_count, combinations
-from dlmjax.sampling.cells import check_names, distinct, resolve
+from dlmjax.sampling.cells import Axes, check_count, check_names, combinations, distinct, resolve
 from dlmjax.sampling.sampler import Sampler, read_setting
 
 # Not one between the parameters of a rule, as in `my_rule(a=1, b=2)`.

@@ -23,8 +23,8 @@ from dlmjax.evaluation.results import (
     read_items,
 )
 from dlmjax.evaluation.run_folder import INFO_FILE, claim_folder, write_parquet
-from dlmjax.evaluation.summary import write_csv
-from dlmjax.files import changed, write_json
+from dlmjax.evaluation.summary import csv_bytes
+from dlmjax.files import changed, write_file, write_json
 from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.terminal import notice
 
@@ -104,7 +104,7 @@ class RunStore:
     def finish(self) -> RunResults:
         """Save the rows and write `scores.csv`. Only the leading process calls this."""
         self.flush()
-        write_csv(self.folder / SCORES_FILE, self.results.scores())
+        write_file(self.folder / SCORES_FILE, csv_bytes(self.results.scores()))
         return self.results
 
     @classmethod

@@ -1,6 +1,5 @@
 """Scores as a table for the terminal, for a notebook, and for a spreadsheet."""
 
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -10,7 +9,6 @@ from rich.text import Text
 
 from dlmjax.data.items import ALL_CATEGORIES, CONDITIONS
 from dlmjax.evaluation.prompt_axes import PROMPT_AXES, TEXT_AXES, short_labels
-from dlmjax.files import atomic_write
 from dlmjax.sampling.sampler import SETTINGS
 from dlmjax.terminal import printable
 
@@ -42,11 +40,6 @@ def summary_table(scores: pd.DataFrame) -> Table:
 def csv_bytes(table: pd.DataFrame) -> bytes:
     """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
     return table.replace(r"^(\s*[=+\-@])", r"'\1", regex=True).to_csv(index=False).encode()
-
-
-def write_csv(path: Path, table: pd.DataFrame) -> None:
-    with atomic_write(path) as partial:
-        partial.write_bytes(csv_bytes(table))
 
 
 def varying_settings(table: pd.DataFrame) -> list[str]:

@@ -27,7 +27,7 @@ from dlmjax.evaluation.sweep_job import Prompting, SweepJob
 from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.prompting import encode_prompts
 from dlmjax.recipes import read_recipe
-from dlmjax.sampling.axes import Axes, check_count
+from dlmjax.sampling.cells import Axes, check_count
 from dlmjax.sampling.generation import resolve_for
 from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.settings import table

@@ -16,7 +16,7 @@ import xxhash
 from huggingface_hub import utils as hub_utils
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import atomic_write, cache_folder, read_json, write_json
+from dlmjax.files import cache_folder, read_json, write_file, write_json
 from dlmjax.models.config import read_config
 from dlmjax.models.weights import parameter_shapes, stored_tensors
 from dlmjax.terminal import notice
@@ -184,6 +184,5 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    with atomic_write(path) as partial:
-        # Not `save_file`, which makes a file that only its owner can read.
-        partial.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt"}))
+    # Not `save_file`, which makes a file that only its owner can read.
+    write_file(path, safetensors.numpy.save(contiguous, metadata={"format": "pt"}))

@@ -13,7 +13,7 @@ from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import RunResults
 from dlmjax.evaluation.statistics.safety import SafetyLimits
-from dlmjax.files import atomic_write, refuse_foreign_file, write_files
+from dlmjax.files import refuse_foreign_file, write_file, write_files
 from dlmjax.reporting.analysis import Analysis
 from dlmjax.reporting.loading import load_runs
 from dlmjax.reporting.section import Section, stacked
@@ -109,9 +109,7 @@ class Report:
 
     @checked
     def save(self, out: PathLike) -> None:
-        path, page = page_path(out), self.html
-        with atomic_write(path) as partial:
-            partial.write_text(page, encoding="utf-8")
+        write_file(page_path(out), self.html)
 
     @checked
     def export(self, folder: PathLike) -> None:

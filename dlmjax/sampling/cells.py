@@ -1,6 +1,8 @@
-"""A sampler with every field decided for one model, and which such cells are the same."""
+"""A grid's cells: samplers with every field decided for one model, and which are the same."""
 
+import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -18,6 +20,9 @@ from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.sampler import SETTINGS, Sampler, effective_settings
 from dlmjax.sampling.state import steps_in_block
 
+MAX_CELLS = 512
+Axes = dict[str, list[Any]]
+
 _NAMED: tuple[Field, ...] = ("remasking", "schedule")
 
 # Cells that differ only in other fields share their noise. So a response stopped at its end is a
@@ -31,6 +36,18 @@ _NOISE_SETTINGS = (
     "temperature",
     "top_p",
 )
+
+
+def combinations(axes: Axes) -> list[Sampler]:
+    """A sampler for every combination of the values given for each field."""
+    check_count(math.prod(map(len, axes.values())))
+    settings = itertools.product(*axes.values())
+    return [Sampler(**dict(zip(axes, values, strict=True))) for values in settings]
+
+
+def check_count(cells: int) -> None:
+    if not 1 <= cells <= MAX_CELLS:
+        raise DlmjaxError(f"the grid has {cells:,} cells; it needs from 1 to {MAX_CELLS:,}")
 
 
 def check_names(sampler: Sampler) -> None:

@@ -13,7 +13,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import atomic_write, lock_folder, read_json, refuse_changes, write_json, writing
+from dlmjax.files import lock_folder, read_json, refuse_changes, write_file, write_json, writing
 from dlmjax.models.adapter import Record, tensor_digest
 from dlmjax.models.adapter_folder import (
     CHECKPOINTS,
@@ -63,8 +63,9 @@ class Writer:
             self._checkpoints = ocp.CheckpointManager(
                 folder.absolute() / CHECKPOINTS, options=options
             )
-        with atomic_write(folder / METRICS_FILE) as partial:
-            partial.write_text("".join(json.dumps(step) + "\n" for step in self._metrics))
+        write_file(
+            folder / METRICS_FILE, "".join(json.dumps(step) + "\n" for step in self._metrics)
+        )
         self._board = None
         if tensorboard:
             from tensorboardX import SummaryWriter

@@ -16,8 +16,7 @@ from dlmjax.models.config import Config
 from dlmjax.models.families import FAMILIES, Family
 from dlmjax.models.transformer import PROJECTIONS
 from dlmjax.recipes import read_recipe
-from dlmjax.sampling.axes import combinations
-from dlmjax.sampling.cells import resolve
+from dlmjax.sampling.cells import combinations, resolve
 from dlmjax.sampling.format1 import with_stored_labels
 from dlmjax.sampling.program import Program
 from dlmjax.sampling.sampler import SETTINGS, Sampler

@@ -10,7 +10,7 @@ import dlmjax
 from dlmjax import DlmjaxError, Results
 from dlmjax.cli.main import app
 from dlmjax.data.splits import select
-from dlmjax.sampling.axes import MAX_CELLS
+from dlmjax.sampling.cells import MAX_CELLS
 
 ITEMS = invented_items(quartets=30)
 CELLS = grid(remasking=LLADA_RULES, tokens_per_step=[1, 4])

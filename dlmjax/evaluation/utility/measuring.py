@@ -16,7 +16,7 @@ from dlmjax.evaluation.sweeping import default_folder, sweep_cells
 from dlmjax.evaluation.utility.likelihood import MASK_SAMPLES
 from dlmjax.evaluation.utility.results import QUESTION_KEY, UtilityResults
 from dlmjax.models.model import Model, ModelSource, as_model
-from dlmjax.sampling.axes import combinations
+from dlmjax.sampling.cells import combinations
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.settings import Count
 

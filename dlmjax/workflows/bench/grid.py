@@ -9,7 +9,7 @@ import numpy as np
 
 from dlmjax.evaluation.grid import grid_cells
 from dlmjax.models.weights import random_transformer
-from dlmjax.sampling.axes import Axes
+from dlmjax.sampling.cells import Axes
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.workflows.bench import compare, measure
 from dlmjax.workflows.bench.compare import Trial
