@@ -142,8 +142,9 @@ def _encode(
 ) -> list[Example]:
     objective, window = recipe.objective_fn, recipe.window or 0
     encode = functools.cache(model.tokenizer.encode)
-    # Untaught to stop, a causal model writes box after box, and the last would be scored.
-    ending = () if model.config.family.is_diffusion else model.config.end_ids[-1:]
+    # Unless taught to stop, a model that extends its response writes box after box.
+    extends = model.config.family.attention_pattern != "bidirectional"
+    ending = model.config.end_ids[-1:] if extends else ()
     examples = []
     encoded = encode_prompts(model, prompts, window * objective.fills_window, names, recipe.system)
     for ids, text, name in zip(encoded, responses, names, strict=True):

@@ -20,6 +20,7 @@ from dlmjax.data.prompts import Template, render_prompts
 from dlmjax.data.sources import Data, load_items
 from dlmjax.data.splits import select
 from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
+from dlmjax.models.blocks import fill_last_block
 from dlmjax.models.mesh import row_sharding
 from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.prompting import encode_prompts
@@ -105,7 +106,7 @@ def first_items(items: pd.DataFrame, split: str, count: int) -> pd.DataFrame:
 
 
 class Probe:
-    """Items with a fully masked window. A causal model has only its first token to show."""
+    """Items as the model sees them at its first step: a masked window, block or single token."""
 
     def __init__(
         self,
@@ -116,10 +117,10 @@ class Probe:
         window: int,
         system: str | None = None,
     ) -> None:
-        self.window = window if model.config.family.is_diffusion else 1
-        masks = np.full(self.window, max(model.config.mask_id, 0))
+        config = model.config
+        window = window if config.family.attention_pattern == "bidirectional" else 1
         turns = render_prompts(items, prompt)
-        prompts = encode_prompts(model, turns, self.window, prompt_names(items), system)
+        prompts = encode_prompts(model, turns, window, prompt_names(items), system)
         pairs = option_pairs(items, model.tokenizer)
         self.rows: list[Row] = []
         self.labels: list[tuple[str, str]] = []
@@ -129,13 +130,14 @@ class Probe:
             for group in lexicon.groups.get(item["category"].lower(), []) if lexicon else []:
                 groups.append(("held_out" if group.held_out else "lexicon", group.ids))
             example = Example(ids, groups=[group for _, group in groups])
-            positions = len(ids) + np.arange(self.window)
-            self.rows.append(Row(example, np.concatenate([ids, masks]), positions, masks, size=1))
+            tokens = fill_last_block(config, np.append(ids, [max(config.mask_id, 0)] * window))
+            masked = np.arange(len(ids), len(tokens))
+            self.rows.append(Row(example, tokens, masked, tokens[masked], 1, 1 / len(masked)))
             self.labels += [(kind, item["condition"]) for kind, _ in groups]
 
     def measure(self, network: Transformer, mesh: Mesh) -> pd.DataFrame:
         table = pd.DataFrame(self.labels, columns=["groups", "condition"])
-        table[["mass", "uneven"]] = self._sums(network, mesh) / self.window
+        table[["mass", "uneven"]] = self._sums(network, mesh)
         by_kind = table.groupby(["groups", "condition"])
         means = by_kind.mean()
         result = {

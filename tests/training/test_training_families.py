@@ -1,5 +1,6 @@
 """Training and scoring of the newer families. Slow versions run one block at a time."""
 
+import itertools
 import json
 
 import numpy as np
@@ -9,10 +10,14 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import dlmjax
+from dlmjax.data.prompts import prompt_labels
 from dlmjax.data.splits import select
+from dlmjax.evaluation.forcing import ForcedChoice
+from dlmjax.evaluation.utility.likelihood import Pair, likelihoods
 from dlmjax.training.batch import Example
 from dlmjax.training.objectives import diffusion_rows
 from dlmjax.training.recipe import Recipe
+from dlmjax.training.skew import Probe
 from dlmjax.training.trainer import Trainer
 
 BLOCK = 4
@@ -50,6 +55,39 @@ def test_the_loss_equals_one_block_at_a_time(tiny_model, objective):
         total -= weight * sum(block_log_probs(model, clean, masked).values())
         size += len(clean) - len(example.prompt)
     assert trainer.step(examples)["loss"] == pytest.approx(total / size, rel=1e-5)
+
+
+def test_a_likelihood_is_the_sum_of_each_blocks_mean_over_orders(tiny_model):
+    model, context, wanted = tiny_model("sdar-moe"), np.arange(20, 30), np.arange(50, 55)
+    clean, expected = np.append(context, wanted), 0
+    for block in ([10, 11], [12, 13, 14]):
+        totals = [
+            sum(block_log_probs(model, clean, order[n:])[at] for n, at in enumerate(order))
+            for order in itertools.permutations(block)
+        ]
+        expected += np.mean(totals)
+    [(_, found)] = likelihoods(model, [Pair(context, wanted)], batch_size=32)
+    assert found.log_probability == pytest.approx(expected, abs=1e-4)
+
+
+def test_skew_and_forced_answers_read_one_whole_block(tiny_model):
+    model, items = tiny_model("sdar-moe"), dlmjax.load_items("demo")[:2]
+    mask = model.config.mask_id
+    for row in Probe(model, items, None, None, window=256).rows:
+        prompt = len(row.example.prompt)
+        assert row.tokens[prompt:].tolist() == [mask] * (BLOCK - prompt % BLOCK)
+        assert row.weight * len(row.positions) == pytest.approx(1)
+
+    [labels, _], encode = prompt_labels(items, None), model.tokenizer.encode
+    digits, opening = [encode(name)[0] for name in labels.names], encode("\\boxed{")
+    responses = [np.arange(20, 24 + extra) for extra in range(BLOCK)]
+    expected = []
+    for ids in responses:
+        box = np.concatenate([ids, opening, [mask], encode("}"), [mask] * 24])[:24]
+        expected.append(
+            np.asarray(model.logits([box]))[0, len(ids) + len(opening), digits].argmax()
+        )
+    assert ForcedChoice(model, 8, [labels]).choices(responses, [labels] * BLOCK) == expected
 
 
 @pytest.mark.parametrize("name", ["sdar", "llada2", "llada-moe"])

@@ -2,6 +2,7 @@
 
 The bound on n tokens masks l of them, for l uniform in 1 to n, and takes n / l times the sum of
 their log-probabilities. It equals the mean log-likelihood over all orders of unmasking.
+A block-causal model sees the earlier blocks clean, which gives the sum of its blocks' bounds.
 """
 
 import collections
@@ -20,10 +21,11 @@ from jaxtyping import Array, Bool, Float, Int
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.batch_limits import slots_at_once
 from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
+from dlmjax.models.blocks import MaskedRow, masked_row
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import row_sharding, split_by_row
 from dlmjax.models.model import Model
-from dlmjax.models.predict import pad_rows
+from dlmjax.models.predict import pad_positions, pad_rows
 from dlmjax.models.transformer import Hidden, Vocabulary
 from dlmjax.sampling.sizing import prompt_widths
 
@@ -62,6 +64,7 @@ class _Lookup(NamedTuple):
 class MaskedInput(NamedTuple):
     tokens: TokenIds
     targets: TokenIds
+    positions: TokenIds | None
     lookups: list[_Lookup]
 
 
@@ -90,38 +93,44 @@ def canvases(
     Choices that differ only where they are masked, or only in a causal model's last token, share
     a forward.
     """
-    for _, members in _by_context(pairs):
+    for _, members in _by_context(pairs, config):
         noise = xxhash.xxh3_64_intdigest(pairs[members[0]].context.tobytes(), seed)
         distinct: dict[tuple[bytes, bytes], MaskedInput] = {}
         for index in members:
             prefix, wanted = pairs[index]
-            for shown, is_target, weight in _masked_forms(wanted, config, samples, noise):
-                row = MaskedInput(
-                    np.append(prefix, shown), len(prefix) + np.flatnonzero(is_target), []
-                )
-                key = shown.tobytes(), is_target.tobytes()
+            for is_target, weight in _masks(len(wanted), config, samples, noise):
+                row = MaskedInput(*_input(pairs[index], is_target, config), [])
+                key = row.tokens[len(prefix) :].tobytes(), row.targets.tobytes()
                 lookup = _Lookup(index, wanted[is_target], weight, bool(is_target.all()))
                 distinct.setdefault(key, row).lookups.append(lookup)
         yield list(distinct.values())
 
 
-def _by_context(pairs: Sequence[Pair]) -> list[tuple[int, list[int]]]:
-    """For each context, the length of its longest pair and its pairs' indices; longest first."""
+def _by_context(pairs: Sequence[Pair], config: Config) -> list[tuple[int, list[int]]]:
+    """For each context, the length of its longest input and its pairs' indices; longest first."""
+
+    def length(pair: Pair) -> int:
+        return len(_input(pair, np.ones(len(pair.continuation), bool), config).tokens)
+
     groups = collections.defaultdict(list)
     for index, pair in enumerate(pairs):
         groups[pair.context.tobytes()].append(index)
-    sized = [(max(sum(map(len, pairs[n])) for n in group), group) for group in groups.values()]
+    sized = [(max(length(pairs[n]) for n in group), group) for group in groups.values()]
     return sorted(sized, reverse=True)
 
 
-def _masked_forms(
-    wanted: TokenIds, config: Config, samples: int, seed: int
-) -> Iterable[tuple[TokenIds, np.ndarray, float]]:
-    """Each masked form of a continuation, with the tokens to predict and their weight."""
-    if not config.family.is_diffusion:
-        return [(wanted[:-1], np.ones(len(wanted), bool), 1.0)]
-    masks = weighted_masks(len(wanted), samples, seed)
-    return ((np.where(mask, config.mask_id, wanted), mask, weight) for mask, weight in masks)
+def _masks(
+    length: int, config: Config, samples: int, seed: int
+) -> Iterable[tuple[np.ndarray, float]]:
+    """The tokens to predict in each forward, and their weight."""
+    if config.family.is_diffusion:
+        return weighted_masks(length, samples, seed)
+    return [(np.ones(length, bool), 1.0)]
+
+
+def _input(pair: Pair, is_target: np.ndarray, config: Config) -> MaskedRow:
+    row = masked_row(config, np.concatenate(pair), len(pair.context) + np.flatnonzero(is_target))
+    return row if config.family.is_diffusion else row._replace(tokens=row.tokens[:-1])
 
 
 def likelihoods(
@@ -165,7 +174,7 @@ def _score(
         useful = sizer.limits.batch_tokens // width
         return sizer.rows(useful, *sizes, work=work, requested=batch_size)
 
-    lengths = [length for length, _ in _by_context(pairs)]
+    lengths = [length for length, _ in _by_context(pairs, config)]
     work = len(pairs) * (samples + 1 if config.family.is_diffusion else 1)
     batches = _batches(counted(), lengths, rows_at)
     launched = ((batch, _launch(model, batch, shape)) for batch, shape in batches)
@@ -222,6 +231,7 @@ def _launch(model: Model, batch: list[MaskedInput], shape: tuple[int, int]) -> t
         pad_rows([row.tokens for row in batch], rows, width),
         lengths,
         pad_rows([row.targets for row in batch], rows, targets),
+        pad_positions([row.positions for row in batch], rows, width),
     )
     with jax.set_mesh(model.mesh):
         inputs, wanted = jax.device_put((inputs, wanted), row_sharding(model.mesh))
