@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from faults import Child
 
 from dlmjax.models import expert_tiles
-from dlmjax.models.expert_tiles import ExpertWeights, run_experts
+from dlmjax.models.expert_tiles import ExpertWeights, Tiling, run_experts
+from dlmjax.models.mesh import make_mesh
 
-TOKENS, EXPERTS, WIDTH, HIDDEN = 40, 6, 8, 4
+TOKENS, EXPERTS, WIDTH, HIDDEN = 48, 6, 8, 4
 
 
 def every_expert(x, chosen, shares, weights):
@@ -24,10 +26,8 @@ def routings():
     return even, padded, np.tile([5, 1], (TOKENS, 1))
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_outputs_and_gradients_equal_those_of_every_expert_masked(device, monkeypatch):
+def compare_outputs_and_gradients():
     """In the last routing all tokens choose the same two experts, and none is dropped."""
-    monkeypatch.setattr(expert_tiles, "cpu_tiling", getattr(expert_tiles, f"{device}_tiling"))
     normal = np.random.default_rng(1).normal
     x, shares, dy = (normal(size=(TOKENS, n)).astype("f4") for n in (WIDTH, 2, WIDTH))
     shapes = [(EXPERTS, HIDDEN, WIDTH)] * 2 + [(EXPERTS, WIDTH, HIDDEN)]
@@ -44,3 +44,20 @@ def test_outputs_and_gradients_equal_those_of_every_expert_masked(device, monkey
     for chosen in routings():
         for found, expected in zip(ours(chosen), plain(chosen), strict=True):
             np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("tiling", [expert_tiles.cpu_tiling(16), Tiling((16, 8), 8, 2)])
+def test_the_tiles_equal_every_expert_masked(tiling, monkeypatch):
+    """The second tiling is a GPU's, and the routings reach both sizes of its first tiles."""
+    monkeypatch.setattr(expert_tiles, "cpu_tiling", lambda load: tiling)
+    compare_outputs_and_gradients()
+
+
+def on_eight_devices():
+    jax.config.update("jax_num_cpu_devices", 8)
+    with jax.set_mesh(make_mesh(jax.devices(), fsdp=2, tensor=2)):
+        compare_outputs_and_gradients()
+
+
+def test_experts_split_over_devices():
+    Child(on_eight_devices).check()
