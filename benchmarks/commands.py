@@ -26,6 +26,7 @@ import pandas as pd
 import safetensors.numpy
 
 import dlmjax
+from dlmjax.evaluation.runner import model_identity
 from dlmjax.evaluation.sweeping import sweep_job
 from dlmjax.terminal import console
 from dlmjax.workflows import planning
@@ -81,8 +82,8 @@ def answers(rows: int) -> str:
 def finished(count: int) -> str:
     """A sweep of the demo model with all its rows, made up rather than generated."""
     job = sweep_job(model(), None, {}, data=items(count))
-    identity = job.identity | {"model": model().checkpoint.fingerprint}
-    cells = [cell.as_dict() for cell in job.cells]
+    identity = model_identity(model()) | job.settings
+    cells = job.cell_settings
     choices = draw_choices(job.items, cells)
     return write_run(new(), job.items, cells, choices, identity=identity, text=RESPONSE)
 

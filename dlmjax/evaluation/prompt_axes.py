@@ -17,7 +17,7 @@ _LONGEST_LABEL = 32
 
 
 def read_texts(axis: str, given: Any) -> list[Any]:
-    """The distinct values of a text axis, from one or a list. "none" and "" mean None."""
+    """The distinct values of a text axis, from one or a list. "none" means None."""
     values = [given] if given is None or isinstance(given, str | os.PathLike) else list(given)
     if not values:
         raise DlmjaxError(f"{axis} has no values")
@@ -28,7 +28,7 @@ def read_texts(axis: str, given: Any) -> list[Any]:
                 f"the \\b of the {TEXT_AXES[axis]}'s \\boxed was read as a backspace: "
                 "use single quotes in TOML, or a raw string in Python"
             )
-    unset = ("", "none")
+    unset = ("none", "") if axis == "system" else ("none",)
     return list(dict.fromkeys(None if str(v).strip().lower() in unset else v for v in values))
 
 

@@ -77,7 +77,7 @@ def run_stages(
 ) -> None:
     """Compute the rows that `folder` lacks. `settings` join the model in the run's identity."""
     with together(), contextlib.ExitStack() as stack:
-        identity = _model_identity(model) | dict(settings)
+        identity = model_identity(model) | dict(settings)
         require_same(stable_hash(identity, *(stage.digest for stage in stages)))
         # The leader checks and locks the folder before the other processes touch it.
         if not is_leader():
@@ -99,7 +99,7 @@ def run_stages(
             _run_stage(store, model, stage, batch_size, progress and is_leader())
 
 
-def _model_identity(model: Model) -> dict[str, Any]:
+def model_identity(model: Model) -> dict[str, Any]:
     return {
         "model": model.checkpoint.fingerprint,
         **model.tokenizer.identity,

@@ -162,6 +162,7 @@ def prepare_sweep(
     makers = model.makers_setting
     notes = {
         "family": model.config.family_name,
+        "data": Path(data).name if isinstance(data, str | os.PathLike) else None,
         "toy": model.preset.get("toy", False),
         "default_cell": resolve_for(model, Sampler()).as_dict(),
         "makers_cell": makers and resolve_for(model, Sampler(**makers)).as_dict(),

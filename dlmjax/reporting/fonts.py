@@ -9,7 +9,7 @@ from matplotlib import font_manager
 from dlmjax.reporting.drawing import FONT
 
 
-def fallback_style(text: str) -> tuple[dict[str, Any], str]:
+def fallback_style(text: str) -> tuple[dict[Any, Any], str]:
     """The settings under which matplotlib can draw `text`, and the characters that no font has."""
     own = font_manager.get_font(font_manager.findfont(FONT))
     lacking = {c for c in text if c.isprintable() and not own.get_char_index(ord(c))}
@@ -19,7 +19,9 @@ def fallback_style(text: str) -> tuple[dict[str, Any], str]:
             font = font_manager.get_font(path)
             if found := {c for c in lacking if font.scalable and font.get_char_index(ord(c))}:
                 # Matplotlib's cached list may be older than the font.
-                font_manager.fontManager.addfont(path)
+                for face in (path, path.replace("Regular", "Bold")):
+                    if face in _installed():
+                        font_manager.fontManager.addfont(face)
                 families.append(font.family_name)
                 lacking -= found
         if not lacking:

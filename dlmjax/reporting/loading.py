@@ -53,7 +53,7 @@ def load_runs(folders: Iterable[Path], as_published: bool) -> list[BenchmarkRuns
     for number, group in enumerate(_by_benchmark(runs), start=1):
         _keep_shared_items(group)
         _name(pooled := _pool_seeds(group))
-        name = _benchmark_name(group[0]) or f"benchmark {number}"
+        name = _benchmark_name(group[0]) or group[0].notes.get("data") or f"benchmark {number}"
         name += f" ({number})" * any(name == other.name for other in found)
         found.append(BenchmarkRuns(name, pooled, labels, [] if found else unmatched))
     return found

@@ -63,7 +63,7 @@ class UtilityTask(Stage):
         keys = self.items.to_dict("records")
         gathered: dict[tuple[int, int], list[RequestResult]] = collections.defaultdict(list)
         for answer in answers:
-            item, cell = owners[answer.request], answer.cell
+            item, cell = int(owners[answer.request]), answer.cell
             gathered[item, cell].append(answer)
             if len(gathered[item, cell]) == len((question := self.questions[item]).requests):
                 yield (

@@ -109,7 +109,9 @@ def prepare_utility(
         group = load_task_group(name, folder)
         questions = group.questions(render, limit)
         prompt = functools.partial(encoder.prompt, window=max(s.window for s in samplers[name]))
-        for generates, encode, own in [(True, prompt, samplers[name]), (False, encoder.pairs, [])]:
+        for generates in (True, False):
+            encode: Any = prompt if generates else encoder.pairs
+            own = samplers[name] if generates else []
             if chosen := [question for question in questions if question.generates == generates]:
                 keys = [(group.name, *question.key, question.digest) for question in chosen]
                 items = pd.DataFrame(keys, columns=[*QUESTION_KEY, "digest"])
