@@ -78,7 +78,8 @@ def _explain(errors: list[Any], name: str, value: Any, annotation: Any) -> Dlmja
     """One sentence from pydantic's errors, of which a union gives one for each of its types."""
 
     def keys(error: Any) -> list[str]:
-        path, inner = [], value
+        path: list[str] = []
+        inner = value
         for key in error["loc"][1:]:
             if isinstance(inner, Mapping) and key in inner:
                 path, inner = [*path, key], inner[key]

@@ -14,7 +14,10 @@ from dlmjax.cli import options
 from dlmjax.cli.options import flag
 from dlmjax.errors import DlmjaxError
 
-_SHAPES = "small, llada-small, dream-small, llada-8b or dream-7b, with random weights."
+_SHAPES = (
+    "With random weights: small (llada-small and dream-small), block-small (sdar-small and "
+    "llada2-small), llada-8b, dream-7b, sdar-4b, sdar-8b or llada2-mini."
+)
 _override = functools.partial(flag, section="Overrides of the recipe")
 
 
@@ -97,9 +100,12 @@ def _listed(text: str | None) -> list[str] | None:
 def bench(
     shape: Annotated[str | None, flag(_SHAPES, "small on a CPU, llada-8b on a GPU")] = None,
     part: Annotated[
-        str | None, flag("Only these of grid, cache, fp8, sft, dopsd, choices, with commas.")
+        str | None,
+        flag("Some of grid,cache,fp8,sft,dopsd,choices,decoding."),
     ] = None,
-    prompts: Annotated[int | None, flag("How many prompts.", "8 on a CPU, 192 on a GPU")] = None,
+    prompts: Annotated[
+        int | None, flag("How many prompts.", "8 or 32 on a CPU, 192 on a GPU")
+    ] = None,
     whole_grid: Annotated[
         bool, flag("Time every step of the grid, not a sample.", name="--whole-grid")
     ] = False,
@@ -120,7 +126,7 @@ def bench(
 
     result = run.bench(
         shape,
-        part.split(",") if part else run.PARTS,
+        part.split(",") if part else None,
         prompts=prompts,
         whole_grid=whole_grid,
         model=model,

@@ -105,15 +105,13 @@ class BaseModelJobs:
             options.pop("response", None)  # a causal control cannot fill a template
         axes = self._own_axes(options.pop("grid", {}))
         fixed = {n: v[0] for n, v in axes.items() if len(v) == 1 and n not in _GRID_AXES}
-        cells, default = sweep_cells(model, axes), resolve_for(model, Sampler(**fixed))
-        if options.pop("default_cell", False):
-            cells = distinct([*cells, default])
-        job = prepare_sweep(model, cells, **options)
-        notes: dict[str, Any] = {
-            "default_cell": default.as_dict(),
-            "stand_ins": self.stages.stand_ins,
-            "as_published": self._as_published,
-        }
+        marked = {"default_cell": resolve_for(model, Sampler(**fixed))}
+        if makers := model.makers_setting:
+            marked["makers_cell"] = resolve_for(model, Sampler(**fixed | makers))
+        extra = marked.values() if options.pop("default_cell", False) else ()
+        job = prepare_sweep(model, distinct([*sweep_cells(model, axes), *extra]), **options)
+        notes: dict[str, Any] = {name: cell.as_dict() for name, cell in marked.items()}
+        notes |= {"stand_ins": self.stages.stand_ins, "as_published": self._as_published}
         return dataclasses.replace(job, notes=job.notes | notes)
 
     def _own_axes(self, settings: dict[str, Any]) -> dict[str, list[Any]]:

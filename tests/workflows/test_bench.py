@@ -1,13 +1,15 @@
 """The benchmark runs and counts correctly. How fast anything is, is not tested."""
 
+import numpy as np
 import pytest
 
 from dlmjax import DlmjaxError
 from dlmjax.training.batch import Example
 from dlmjax.training.recipe import Recipe
 from dlmjax.training.trainer import Trainer
-from dlmjax.workflows.bench import compare, measure, run, subjects
+from dlmjax.workflows.bench import block_decoding, compare, measure, run, subjects
 from dlmjax.workflows.bench.baseline import Baseline
+from dlmjax.workflows.bench.baseline_blocks import BlockBaseline
 from dlmjax.workflows.bench.baseline_training import BaselineTrainer
 
 SIZES = {"width": 32, "depth": 2, "head_size": 8, "mlp_width": 32, "vocab_size": 64}
@@ -68,6 +70,28 @@ def test_the_baselines_train_as_dlmjax_does(subject, objective):
     for tuned in (False, True):
         theirs = BaselineTrainer(Baseline(subject.network, tuned=tuned), recipe)
         assert theirs.step(examples, rollout) == pytest.approx(ours, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["sdar", "llada2"])
+def test_the_block_causal_baselines_decode_as_dlmjax_does(tiny_model, name):
+    model = tiny_model(name)
+    prompts = [np.arange(10, 80), np.arange(100, 170)]
+    subject = subjects.Subject(
+        name, model.network, model.mesh, prompts, model.sampler_defaults, False
+    )
+    ways = [{"cached": False}, {"cached": True}, {"cached": True, "tuned": True, "batch_size": 2}]
+    baselines = [BlockBaseline(model.network, **way) for way in ways]
+    error, same = block_decoding.check_agreement(subject, baselines)
+    assert error.value < 1e-4 and same.value == 100
+
+
+def test_a_block_causal_shape_is_timed_beside_both_baselines(minute_shape):
+    subjects.SHAPES[minute_shape] = subjects.SHAPES["sdar-small"].replace(**SIZES)
+    result = run.bench(minute_shape, prompts=2, window=8)
+    figures = {each["name"]: each["value"] for each in result["figures"]}
+    assert figures["speed-up over the makers' way"] > 0 and figures["speed-up over best"] > 0
+    with pytest.raises(DlmjaxError, match="no part dopsd: choose from decoding"):
+        run.bench(minute_shape, ["dopsd"])
 
 
 def test_the_arithmetic_of_a_step():

@@ -7,7 +7,7 @@ import pytest
 import dlmjax
 from dlmjax.sampling.cells import resolve
 from dlmjax.workflows import plan_costs, planning
-from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
+from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA2_MINI, LLADA_8B, SDAR_4B
 from dlmjax.workflows.plan_machine import H200_BANDWIDTH, machine_for
 
 TINY = Path(__file__).parents[1] / "fixtures" / "llada-tiny"
@@ -52,3 +52,16 @@ def test_decoding_one_row_is_bound_by_reading_the_weights():
     reading = 256 * 2 * causal.weights / H200_BANDWIDTH
     assert reading < cost(causal, items=1).seconds < 1.05 * reading
     assert cost(causal).seconds < 20 * reading
+
+
+def test_block_causal_decoding_runs_the_prompt_once_and_each_block_five_times():
+    tokens, head = 170 + 5 * 256, 5 * 256 * 2 * SDAR_4B.width * SDAR_4B.vocab_size
+    expected = tokens * SDAR_4B.token_flops + head
+    assert cost(SDAR_4B).flops / 1000 == pytest.approx(expected, rel=0.05)
+
+
+def test_experts_cost_the_chosen_arithmetic_and_all_their_weights():
+    passes, one = 33 * 8, cost(LLADA2_MINI, items=1)
+    active = LLADA2_MINI.token_flops + 2 * LLADA2_MINI.width * LLADA2_MINI.vocab_size
+    assert one.flops == pytest.approx(passes * 32 * active, rel=0.06)
+    assert one.seconds == pytest.approx(passes * 2 * LLADA2_MINI.weights / H200_BANDWIDTH, rel=0.05)

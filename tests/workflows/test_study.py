@@ -198,3 +198,14 @@ def test_a_mistake_stops_a_study_before_any_work(small, tmp_path, loads, recipe,
         dlmjax.study(path, tmp_path / "out")
     assert not loads
     assert not (tmp_path / "out").exists()
+
+
+def test_a_study_of_block_causal_models_plans_their_own_grids(small, tmp_path):
+    models = [str(FIXTURES / f"{name}-tiny") for name in ("sdar", "llada2")]
+    settings = small | {"models": models, "arms": ["untuned", "sft", "dopsd"]}
+    settings |= {"sweep": {"items": 8, "grid": {"window": 32}}, "utility": {"tasks": []}}
+    (recipe := tmp_path / "mine.toml").write_text("seeds = [0]")
+    plan = dlmjax.study(recipe, plan=True, tflops=1, **settings).table
+    sweeps = plan.query("stage == 'sweep'")
+    assert sweeps["work"].tolist() == ["8 items × 19 cells"] * 2 + ["8 items × 25 cells"] * 2
+    assert not plan["job"].str.contains("dopsd").any() and (plan["seconds"] > 0).all()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from dlmjax.models.attention import Rotary, attend
 from dlmjax.models.linear import project
+from dlmjax.models.mlp import Mlp
 from dlmjax.models.transformer import Hidden, Layer, Placement, linears
 from dlmjax.workflows.bench import measure
 from dlmjax.workflows.bench.measure import Measurement
@@ -64,6 +65,7 @@ def _ceiling(
 
     def products(layer: Layer, x: Hidden, at: Placement) -> Hidden:
         attention, mlp = layer.attention, layer.mlp
+        assert isinstance(mlp, Mlp)
         shared = jnp.tile(attention.key(x) + attention.value(x), config.heads // config.kv_heads)
         x = attention.output(attention.query(x) + shared)
         return mlp.down(mlp.gate(x) + mlp.up(x)) / 2

@@ -99,23 +99,27 @@ def time_baseline(baseline: "Baseline", trial: Trial) -> float:
 
 
 def check_agreement(subject: Subject, baselines: Sequence["Baseline"]) -> Iterator[Measurement]:
-    """Compare logits and greedy tokens. In bfloat16, near-ties are expected to fall either way."""
     prompts, ours = subject.prompts[:2], subject.masked_logits(2, 16)
     cell = subject.cell(
         window=16, block_length=8, tokens_per_step=4, temperature=0, stop_at_end=False
     )
-    responses = sorted(run_engine(subject, Trial(prompts, [cell]))[1], key=lambda r: r.prompt)
-    tokens = np.stack([response.tokens for response in responses])
+    theirs = (each.logits(*each.canvas(prompts, 16), slice(-16, None)) for each in baselines)
+    error = max(relative_error(logits.float().cpu().numpy(), ours) for logits in theirs)
+    yield from require_agreement(subject, baselines, Trial(prompts, [cell]), error)
 
-    errors, same = [], []
-    for baseline in baselines:
-        theirs = baseline.logits(*baseline.canvas(prompts, 16), slice(-16, None))
-        errors.append(relative_error(theirs.float().cpu().numpy(), ours))
-        same.append(float(np.mean(baseline.generate(prompts, cell) == tokens)))
-    yield Measurement("logit error against PyTorch", max(errors), "relative")
-    yield Measurement("tokens equal to PyTorch's", 100 * min(same), "%")
+
+def require_agreement(
+    subject: Subject, baselines: Sequence[Any], greedy: Trial, logit_error: float
+) -> Iterator[Measurement]:
+    """Stop unless logits and tokens agree. In bfloat16, near-ties may fall either way."""
+    responses = sorted(run_engine(subject, greedy)[1], key=lambda response: response.prompt)
+    tokens = np.stack([response.tokens for response in responses])
+    theirs = (each.generate(greedy.prompts, *greedy.cells) for each in baselines)
+    same = min(float(np.mean(each == tokens)) for each in theirs)
+    yield Measurement("logit error against PyTorch", logit_error, "relative")
+    yield Measurement("tokens equal to PyTorch's", 100 * same, "%")
     exact = subject.dtype == np.float32
-    if not max(errors) < _TOLERANCE[subject.dtype.name] or (exact and min(same) < 1):
+    if not logit_error < _TOLERANCE[subject.dtype.name] or (exact and same < 1):
         raise DlmjaxError("dlmjax and the PyTorch baseline disagree, so timings would mean nothing")
 
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from dlmjax.data.tables import read_table, require, texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.models import devices
-from dlmjax.models.config import Config
+from dlmjax.models.config import Config, ExpertsConfig
 from dlmjax.models.mesh import make_mesh
 from dlmjax.models.model import Model
 from dlmjax.models.predict import predict
@@ -53,13 +53,58 @@ DREAM_7B = Config(
     mask_id=151666,
     end_ids=(151643, 151645),
 )
+SDAR_8B = Config(
+    family_name="sdar",
+    vocab_size=151936,
+    width=4096,
+    depth=36,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    mlp_width=12288,
+    max_length=32768,
+    norm_eps=1e-6,
+    rope_theta=1e6,
+    mask_id=151669,
+    end_ids=(151643, 151645),
+)
+SDAR_4B = SDAR_8B.replace(width=2560, mlp_width=9728)
+_EXPERTS = ExpertsConfig(
+    256, 8, 512, normalize=True, scale=2.5, groups=8, chosen_groups=4, shared=1, dense_layers=1
+)
+LLADA2_MINI = Config(
+    family_name="llada2_moe",
+    vocab_size=157184,
+    width=2048,
+    depth=20,
+    heads=16,
+    kv_heads=4,
+    head_size=128,
+    mlp_width=5120,
+    max_length=32768,
+    norm_eps=1e-6,
+    rope_theta=6e5,
+    rotary_share=0.5,
+    experts=_EXPERTS,
+    mask_id=156895,
+    end_ids=(156892,),
+)
+# Each keeps its real shape's proportions, and the head's share of the arithmetic.
 _SMALL = {"width": 512, "depth": 8, "heads": 4, "mask_id": 0, "end_ids": (1, 2)}
 SHAPES = {
     "llada-small": LLADA_8B.replace(**_SMALL, kv_heads=4, mlp_width=1536, vocab_size=4096),
     "dream-small": DREAM_7B.replace(**_SMALL, kv_heads=1, mlp_width=2688, vocab_size=6144),
+    "sdar-small": SDAR_8B.replace(**_SMALL, kv_heads=1, mlp_width=1536, vocab_size=4096),
+    "llada2-small": LLADA2_MINI.replace(
+        **_SMALL, kv_heads=1, mlp_width=1280, vocab_size=12288, experts=_EXPERTS._replace(width=128)
+    ).replace(depth=6),
     "llada-8b": LLADA_8B,
     "dream-7b": DREAM_7B,
+    "sdar-4b": SDAR_4B,
+    "sdar-8b": SDAR_8B,
+    "llada2-mini": LLADA2_MINI,
 }
+GROUPS = {"small": ["llada-small", "dream-small"], "block-small": ["sdar-small", "llada2-small"]}
 
 
 @dataclasses.dataclass(frozen=True)
