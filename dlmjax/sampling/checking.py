@@ -4,6 +4,7 @@ import functools
 from typing import Annotated, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from annotated_types import Ge
 
@@ -53,7 +54,7 @@ def check_rule(
     """
     field = "schedule" if isinstance(rule, Schedule) else field
     found = read_rule(field, rule)
-    usual = {"remasking": RULES["low_confidence"], "schedule": SCHEDULES["even"]}
+    usual: dict[str, Any] = {"remasking": RULES["low_confidence"], "schedule": SCHEDULES["even"]}
     cell = Sampler(window=_STEPS, block_length=_STEPS, **usual | {field: found})
     counts = " ".join(map(str, _masks_left(cell, vocab_size, SpecialTokens(vocab_size - 1, (0,)))))
     return f"{name_of(found)} works. Masks left in a made-up block, step by step: {counts}"
@@ -100,11 +101,9 @@ def _masks_left(cell: Sampler, vocab_size: int, special: SpecialTokens) -> list[
     }
     cell, steps = _PLAIN.replace(**own), min(size, _STEPS)
     program, row = Program.of(cell), masked_row(cell, special.mask_id, vocab_size)
-    settings, prompt = (
-        row.settings._replace(steps=np.int32(steps)),
-        np.arange(32) % vocab_size,
-    )
-    row = row._replace(settings=settings, prompts=Prompts(prompt, *np.int32([24, 24 + size])))
+    count, length = jnp.int32(steps), jnp.int32(24)
+    prompts = Prompts(jnp.arange(32) % vocab_size, length, length + size)
+    row = row._replace(settings=row.settings._replace(steps=count), prompts=prompts)
     step = functools.partial(_step, params=Params.of(cell), program=program, special=special)
     logits, left = _made_up_logits(size, vocab_size), [size]
     while left[-1] and not row.done:

@@ -24,7 +24,8 @@ from dlmjax.sampling.sampler import Sampler
 from dlmjax.sampling.state import Info, Prompts, State, masked_row, steps_in_block
 from dlmjax.sampling.traces import Generation
 
-PromptIds, Lengths = Int[Array, "rows width"], Int[Array, " rows"]
+PromptIds = Int[Array, "rows width"]
+Lengths = Int[Array, " rows"]
 
 
 class Denoiser:
@@ -119,7 +120,7 @@ class Denoiser:
         """The key that `generate` gives each of these prompts, for the same tokens."""
         prompts = zip(prompt_ids, lengths, strict=True)
         names = generation.numbered(str(ids[:length].tolist()) for ids, length in prompts)
-        keys = np.array([row_key(self.sampler, seed)(name) for name in names])
+        keys = jnp.array(np.array(list(map(row_key(self.sampler, seed), names))))
         return jax.random.wrap_key_data(keys, impl="threefry2x32")
 
     def decode(self, state: State) -> list[Generation]:

@@ -43,9 +43,8 @@ def _old_hash(found: Any, vocab_size: int) -> str:
     text = f"{form} {found.needs_model} {params}" + "masks alone" * (not rule.reads_committed)
     text += repr(rule.init(4)) if rule.init else ""
     count = rule.schedule and rule.schedule.count
-    for function in filter(
-        None, [is_rule and rule.score, count, rule.remask, rule.init, rule.update]
-    ):
+    functions: list[Any] = [is_rule and rule.score, count, rule.remask, rule.init, rule.update]
+    for function in filter(None, functions):
         with contextlib.suppress(OSError, TypeError):
             text += inspect.getsource(function)
     return xxhash.xxh32_hexdigest(text.encode())

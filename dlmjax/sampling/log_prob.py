@@ -36,8 +36,8 @@ def log_prob_of_draws_and_order(
 
     # The draws that were not committed count too if they took part in the choice of positions.
     reads_every_draw = bool(read & {"drawn", "drawn_prob"})
-    reads_masked = bool(read & {"tokens", "confidence"}) or program.thresholded
-    reads_masked |= settings.end_tokens_last & program.rule.needs_model
+    reads_masked = settings.end_tokens_last & program.rule.needs_model
+    reads_masked |= bool(read & {"tokens", "confidence"}) or program.thresholded
     counted = step.commit | step.masked & reads_masked | ~step.masked & program.edits
     of_tokens = jnp.sum(of_draws, where=counted | reads_every_draw)
 

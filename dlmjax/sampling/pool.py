@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -146,7 +147,7 @@ def stack_rows(jobs: Mapping[int, Job], size: int) -> State:
     filled = [jobs.get(place, filler) for place in range(size)]
     rows = jax.tree.map(lambda *fields: np.array(fields), *(job.row for job in filled))
     rows.done[[place not in jobs for place in range(size)]] = True
-    ids = pad_rows([job.ids for job in filled], size, max(job.width for job in filled))
+    ids: Any = pad_rows([job.ids for job in filled], size, max(job.width for job in filled))
     lengths, responses = np.array([(len(job.ids), job.length) for job in filled], np.int32).T
     return rows._replace(prompts=Prompts(ids, lengths, lengths + responses))
 

@@ -22,28 +22,25 @@ def save_params(params: Any, folder: str | os.PathLike[str]) -> None:
     if not arrays:
         raise DlmjaxError("the rule has no params to save")
     info = {"format_version": FORMAT_VERSION, "hash": params_hash(arrays)}
+    path = folder / f"params-{info['hash']}"
     with lock_folder(folder, INFO_FILE), writing(folder):
         if not (folder / INFO_FILE).exists():
             write_json(folder / INFO_FILE, info)
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(folder / f"params-{info['hash']}", arrays, force=True)
+        try:
+            _read(path)
+        except DlmjaxError:  # not saved yet, or damaged
+            with ocp.PyTreeCheckpointer() as checkpointer:
+                checkpointer.save(path, arrays, force=True)
         write_json(folder / INFO_FILE, info)
         for earlier in folder.glob("params-????????"):
-            if earlier.name != f"params-{info['hash']}":
+            if earlier != path:
                 shutil.rmtree(earlier)
 
 
 def load_params(like: Any, folder: str | os.PathLike[str]) -> Any:
     folder = Path(folder).expanduser().absolute()
     check_format(info := read_json(folder / INFO_FILE), folder / INFO_FILE)
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            arrays = checkpointer.restore(folder / f"params-{info['hash']}")
-        if params_hash(arrays) != info["hash"]:
-            raise ValueError("they fail their checksum")
-    except Exception as error:  # Orbax raises plain Exception
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise DlmjaxError(f"the parameters in {folder} are damaged: {reason}") from error
+    arrays = _read(folder / f"params-{info.get('hash')}")
     wanted = _by_name(like)
     for name in sorted({*arrays, *wanted}):
         saved, own = (each[name].shape if name in each else "absent" for each in (arrays, wanted))
@@ -55,6 +52,18 @@ def load_params(like: Any, folder: str | os.PathLike[str]) -> Any:
         x.item() if isinstance(own, int | float) and x.itemsize == 8 else x for x, own in pairs
     ]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            arrays = checkpointer.restore(path)
+        if path.name != f"params-{params_hash(arrays)}":
+            raise ValueError("they fail their checksum")
+    except Exception as error:  # Orbax raises plain Exception
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise DlmjaxError(f"the parameters in {path} are damaged: {reason}") from error
+    return arrays
 
 
 def _by_name(params: Any) -> dict[str, np.ndarray]:

@@ -23,12 +23,12 @@ from dlmjax.sampling.vocabulary import SpecialTokens
 
 def prefill(network: Transformer, state: State, program: Program) -> State:
     """For a model with an exact cache: store the prompts' keys and values."""
-    config, options = network.config, {}
+    config, block_length = network.config, program.block_length
     if config.family.attention_pattern == "block_causal":
-        state = block_causal.aligned(state, program.block_length, config.mask_id)
-        options = {"block_length": program.block_length}
+        state = block_causal.aligned(state, block_length, config.mask_id)
     canvas = prompt_canvas(state.prompts, program.guided, config)
-    return state._replace(cache=Cache(network.run(*canvas[:3], store=True, **options)[1]))
+    _, layers = network.run(*canvas[:3], store=True, block_length=block_length)
+    return state._replace(cache=Cache(layers))
 
 
 def response_room(config: Config, program: Program) -> int:
@@ -43,7 +43,7 @@ def full_step(
     program: Program,
     logit_positions: Indices | None = None,
     with_info: bool = False,
-) -> tuple[State, Info | None]:
+) -> tuple[State, Any]:
     """Run the whole canvas, and fill the cache if the program has one.
 
     The last layer and the head run on the block, or only at its `logit_positions`.
@@ -65,7 +65,7 @@ def cached_step(
     program: Program,
     span: int,
     with_info: bool = False,
-) -> tuple[State, Info | None]:
+) -> tuple[State, Any]:
     """Run `span` tokens against the cache, whose buffers are reused.
 
     An approximate cache is good for one block, so a row that has finished its block waits.
