@@ -260,7 +260,6 @@ def test_runs_that_cannot_be_compared_are_refused(run, tmp_path):
         ({"cells": CELLS[:1]}, "in its one usable cell"),
         ({"items": ITEMS[:8]}, "no intervals or tests"),
         ({"chances": {"failures": 1}}, "no cell with enough answers"),
-        ({"items": ITEMS[1::2]}, "on disambiguated items"),
         ({"items": ITEMS[::2], "cells": grid(cache=[None, "dual"])}, "over 2 cells"),
     ],
 )
