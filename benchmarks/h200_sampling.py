@@ -19,7 +19,7 @@ from dlmjax.sampling.cells import resolve
 from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.sampling.state import Prompts, State, masked_row
-from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
+from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA2_MINI, LLADA_8B, SDAR_4B, SDAR_8B
 
 PROMPT = 176
 MODES: dict[str, tuple[Config, dict[str, Any]]] = {
@@ -33,6 +33,9 @@ MODES: dict[str, tuple[Config, dict[str, Any]]] = {
     "Dream-7B, top-k": (DREAM_7B, {"top_k": 50}),
     "Dream-7B, dual cache": (DREAM_7B, {"cache": "dual", "block_length": 32}),
     "Qwen2-7B, causal": (DREAM_7B.replace(family_name="qwen2", mask_id=-1), {}),
+    "SDAR-4B, default cell": (SDAR_4B, {}),
+    "SDAR-8B, default cell": (SDAR_8B, {}),
+    "LLaDA2-mini, LLaDA2.1's setting": (LLADA2_MINI, {"threshold": 0.7, "edit_threshold": 0.5}),
 }
 
 

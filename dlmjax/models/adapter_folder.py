@@ -13,6 +13,7 @@ from dlmjax.files import read_json
 from dlmjax.models import peft
 from dlmjax.models.adapter import Adapter, Record, tensor_digest
 from dlmjax.models.families import FAMILIES
+from dlmjax.models.orbax_store import read_arrays
 from dlmjax.terminal import notice
 
 INFO_FILE = "training.json"
@@ -66,34 +67,16 @@ def read_progress(folder: Path, step: int) -> dict[str, Any]:
 
 
 def read_checkpoint(folder: Path, step: int, tree: str) -> dict[str, np.ndarray]:
-    """One tree of a checkpoint, checked. It needs no device and no other process.
-
-    Orbax's own reader starts all arrays at once, and if one is damaged, each that is still being
-    read prints a traceback. So they are read in turn from its store.
-    """
-    import tensorstore as ts
-
+    """One tree of a checkpoint, checked."""
     path = folder.absolute() / CHECKPOINTS / str(step) / tree
     try:
-        files = {"driver": "file", "path": f"{path}/"}
-        store = ts.KvStore.open({"driver": "ocdbt", "base": files}).result()
-        tensors = {}
-        for name, _, part in (key.decode().rpartition("/") for key in store.list().result()):
-            if part == ".zarray":
-                array = ts.open({"driver": "zarr"}, kvstore=store / f"{name}/").result()
-                tensors[name] = array.read().result()
-        # The store itself reads changed values without complaint.
-        is_sound = tensor_digest(tensors) == read_progress(folder, step)["checksums"][tree]
-    except (ValueError, KeyError, TypeError, DlmjaxError) as error:
-        # TensorStore ends its messages with pages of detail.
-        raise _damaged(path, str(error).strip().partition("\n")[0][:200]) from error
-    if not is_sound:
-        raise _damaged(path, "it fails its checksum")
+        tensors = read_arrays(path)
+        if tensor_digest(tensors) != read_progress(folder, step)["checksums"][tree]:
+            raise ValueError("it fails its checksum")
+    except (ValueError, KeyError, TypeError) as error:
+        advice = "run its training again to repair it"
+        raise DlmjaxError(f"{path} is damaged ({error}): {advice}") from error
     return tensors
-
-
-def _damaged(path: Path, reason: str) -> DlmjaxError:
-    return DlmjaxError(f"{path} is damaged ({reason}): run its training again to repair it")
 
 
 def _read_training_folder(folder: Path) -> Adapter:

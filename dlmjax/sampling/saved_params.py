@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import FORMAT_VERSION, check_format, lock_folder, read_json, write_json, writing
+from dlmjax.models.orbax_store import read_arrays
 from dlmjax.sampling.protocol import params_hash
 
 INFO_FILE = "rule.json"
@@ -56,13 +57,11 @@ def load_params(like: Any, folder: str | os.PathLike[str]) -> Any:
 
 def _read(path: Path) -> dict[str, np.ndarray]:
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            arrays = checkpointer.restore(path)
+        arrays = read_arrays(path)
         if path.name != f"params-{params_hash(arrays)}":
             raise ValueError("they fail their checksum")
-    except Exception as error:  # Orbax raises plain Exception
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise DlmjaxError(f"the parameters in {path} are damaged: {reason}") from error
+    except ValueError as error:
+        raise DlmjaxError(f"the parameters in {path} are damaged: {error}") from error
     return arrays
 
 
