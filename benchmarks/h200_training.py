@@ -23,7 +23,7 @@ from dlmjax.training.batch import Batch
 from dlmjax.training.fairness import TERMS
 from dlmjax.training.gradient import add_gradient
 from dlmjax.training.objectives import SFT, Objective
-from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
+from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA2_MINI, LLADA_8B, SDAR_8B
 
 BFLOAT16 = np.dtype(jax.numpy.bfloat16)
 RANK = 32
@@ -69,8 +69,7 @@ def step(config: Config, on: Mesh, shape: Shape, device_memory: float = h200.MEM
     shapes = lora_shapes(config, RANK, PROJECTIONS)
     pieces = parts.split(adapted_network(config, on), nnx.LoRAParam, np.float32, packed=True)
     zeros = {name: np.broadcast_to(np.float32(0), each) for name, each in shapes.items()}
-    layer, ends = h200.abstract(parts.pack([pieces[0], pieces[-1]], zeros), on)
-    weights = [layer] * config.depth + [ends]
+    weights = h200.abstract(parts.pack(pieces, zeros), on)
     with jax.sharding.use_abstract_mesh(on.abstract_mesh):
         states = h200.abstract(jax.eval_shape(optimizer.start, weights)[1], on)
     gradient = weights
@@ -87,6 +86,8 @@ def step(config: Config, on: Mesh, shape: Shape, device_memory: float = h200.MEM
     sizes = [(rows, width), (rows,), scored, scored, scored, (rows, 24, 5)]
     batch = Batch(*(shaped(on, each, "i4", ROWS) for each in sizes))
     batch = batch._replace(weights=shaped(on, scored, "f4", ROWS))
+    if config.block_length:
+        batch = batch._replace(token_positions=batch.tokens)
     targets = shaped(on, (*scored, config.vocab_size), "f4", ROWS) if rolls_out else batch.labels
     accumulate = functools.partial(
         add_gradient, config=config, loss=shape.objective.loss, fairness=TERMS["js"], remat=remat
@@ -124,6 +125,8 @@ def teacher_batch(config: Config, on: Mesh, target_rows: int) -> Compiled:
 def floors() -> Iterator[tuple[str, Compiled]]:
     on = h200.mesh()
     yield "LLaDA-8B, SFT", step(LLADA_8B, on, SHAPES["sft"])
+    yield "SDAR-8B, SFT", step(SDAR_8B, on, SHAPES["sft"])
+    yield "LLaDA2-mini, SFT, one trip of each loop", step(LLADA2_MINI, on, SHAPES["sft"])
     student = step(DREAM_7B, on, SHAPES["dopsd"])
     yield "Dream-7B, dOPSD's student", student
     yield "Dream-7B, dOPSD's teacher", teacher_batch(DREAM_7B, on, student.rows)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from dlmjax.models.mesh import current_mesh, spec, weight_spec
+from dlmjax.models.mesh import current_mesh, spec, split_by_row, weight_spec
 
 Tokens = Float[Array, "tokens width"]
 Chosen = Int[Array, "tokens chosen"]
@@ -60,8 +60,8 @@ def gpu_tiling(load: float) -> Tiling:
 
 
 def cpu_tiling(load: float) -> Tiling:
-    """Copying a tile's weights costs as much as 8 rows. This size balances it against padding."""
-    return Tiling((), max(2 ** round(math.log2(4 * load**0.5)), 8), 1)
+    """A tile's weights cost about 8 rows to copy. This timed size balances that and padding."""
+    return Tiling((), max(2 ** round(math.log2(3.5 * load**0.5)), 8), 1)
 
 
 def run_experts(x: Tokens, chosen: Chosen, shares: Shares, weights: ExpertWeights) -> Tokens:
@@ -78,13 +78,14 @@ def run_experts(x: Tokens, chosen: Chosen, shares: Shares, weights: ExpertWeight
     arguments = x, chosen, shares, weights, jnp.arange(total)
     if (mesh := current_mesh()) is None:
         return on_device(*arguments)[0]
-    by_expert, by_hidden, _ = wide = weight_spec(mesh, "expert_gate", weights.gate.shape)
+    wide: Any = weight_spec(mesh, "expert_gate", weights.gate.shape)
+    by_expert, by_hidden, _ = wide
     rows = spec("expert_rows" if by_expert else "rows")
-    down = PartitionSpec(by_expert, None, by_hidden)
+    down: Any = PartitionSpec(by_expert, None, by_hidden)
     in_specs = rows, rows, rows, ExpertWeights(wide, wide, down), PartitionSpec(by_expert)
     partial_sums = PartitionSpec(tuple(filter(None, (by_expert, by_hidden))), *rows)
     split = jax.shard_map(on_device, in_specs=in_specs, out_specs=partial_sums, check_vma=False)
-    return split(*arguments).sum(axis=0)
+    return split_by_row(split(*arguments).sum(axis=0))
 
 
 def _tile_outputs(

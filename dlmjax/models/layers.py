@@ -86,7 +86,7 @@ class Attention(nnx.Module):
             seen = jax.tree.map(lambda old, new: _put(old, at.positions, new), cache, seen)
         # A cached pass is one token or one block, and its length already hides what follows.
         causal = config.family.attention_pattern == "causal" and cache is None
-        mask = None if at.blocks is None else block_causal_mask(blocks, at.blocks)
+        mask = None if blocks is None or at.blocks is None else block_causal_mask(blocks, at.blocks)
         mixed = attend(rotary(query), *seen, at.lengths, config, causal, mask)
         return self.output(mixed.reshape(*skip.shape[:2], -1), residual=skip), seen
 

@@ -147,7 +147,8 @@ class Model:
         return self.network.logits(ids, lengths)
 
     def _check_batch(self, ids: Any, lengths: Any) -> np.ndarray:
-        rows = ids if np.iterable(ids) and len(ids) and np.iterable(ids[0]) else [ids]
+        is_batch = np.iterable(ids) and any(map(np.iterable, ids))
+        rows: Any = ids if is_batch else [ids]
         widths = [np.size(row) for row in rows]
         counts = np.ravel(widths if lengths is None else lengths)
         if len(set(widths)) > 1 or len(counts) != len(rows) or counts.dtype.kind not in "iu":

@@ -21,8 +21,8 @@ def write_model(
     """`weights` go by our names. The config and the tokenizer are those of `like`."""
     stored: dict[str, Any] = {}
     for name, weight in weights.items():
-        names = stored_tensors(like.config, name, weight.shape)
-        stored |= zip(names, weight if weight.ndim == 3 else [weight], strict=True)
+        theirs = stored_tensors(like.config, name, weight.shape)
+        stored |= zip(theirs, weight if weight.ndim == 3 else [weight], strict=True)
     shards = split_state_dict_into_shards_factory(
         stored,
         get_storage_size=lambda weight: weight.size * dtype.itemsize,

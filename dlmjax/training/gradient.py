@@ -124,7 +124,7 @@ def _head(
     weights: Weights,
     x: Hidden,
     keep: Indices | None,
-    scoring: tuple[Any, ...],
+    scoring: tuple[Any, Any, Any, float],
     loss: Callable[..., Scalar],
     term: Term | None,
 ) -> tuple[Weights, Hidden, Float[Array, " 2"]]:

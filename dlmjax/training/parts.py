@@ -32,7 +32,7 @@ class TrainedLayout(NamedTuple):
     """The one in which the module computes with them."""
     packed: bool
 
-    def pack(self, arrays: Mapping[str, Any], prefix: str) -> Weights:
+    def pack(self, arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         own = {name: arrays[prefix + name] for name, _ in self.shapes}
         return {PACKED: np.concatenate([*own.values()], axis=None)} if self.packed else own
 
@@ -49,7 +49,8 @@ class TrainedLayout(NamedTuple):
 class Part:
     """A module without its trained arrays."""
 
-    frozen: Flat[tuple[nnx.GraphDef, nnx.State]]
+    frozen: Flat[tuple[Any, ...]]
+    """The graph and the other state that `nnx.split` gave."""
     layout: TrainedLayout = dataclasses.field(metadata={"static": True})
 
     def module(self, weights: Weights) -> Any:
@@ -71,10 +72,10 @@ def split(network: Transformer, kind: type, dtype: Any, packed: bool = False) ->
     """Each layer, and last the embedding, final norm and head. Variables of this `kind` train."""
 
     def part(module: nnx.Module) -> Part:
-        graph, trained, frozen = nnx.split(module, kind, ...)
+        graph, trained, *frozen = nnx.split(module, kind, ...)
         shapes = tuple((name, each.shape) for name, each in named_parameters(trained).items())
         layout = TrainedLayout(jax.tree.structure(trained), shapes, dtype, packed and bool(shapes))
-        return Part(Flat.of((graph, frozen)), interned(layout))
+        return Part(Flat.of((graph, *frozen)), interned(layout))
 
     ends = nnx.clone(network)
     ends.layers = nnx.List()

@@ -89,6 +89,9 @@ class Trainer:
         with jax.set_mesh(mesh):
             initial = parts.pack(self._parts, arrays)
             self.weights, self.optimizer_state = optimizer.start(initial, recipe.optimizer)
+        dtypes = (each.dtype for each in jax.tree.leaves(self.optimizer_state))
+        if any(jax.dtypes.issubdtype(each, jax.dtypes.prng_key) for each in dtypes):
+            raise DlmjaxError("the optimizer's state holds a random key, which cannot be saved")
         self._sizer = BatchSizer.on(mesh)
         # Each step makes a gradient as large as the weights.
         self._sizer.room -= sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(self.weights))
@@ -187,14 +190,16 @@ class Trainer:
         stored: dict[str, Any] = {"count": np.int32(self.steps_done)}
         for path, node in jax.tree.leaves_with_path(state, self._is_moment):
             if self._is_moment(node):
-                stored |= {f"{_state_name(path)}.{k}": x for k, x in self.by_name(node).items()}
+                stored |= {
+                    f"{self._state_name(path)}.{k}": x for k, x in self.by_name(node).items()
+                }
             else:
-                stored[_state_name(path)] = node
+                stored[self._state_name(path)] = node
         return jax.tree.map(np.array, {"weights": self.by_name(weights), "optimizer": stored})
 
     def restore(self, step: int, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         def saved(path: tuple[Any, ...], node: Any) -> Any:
-            name, is_moment = _state_name(path), self._is_moment(node)
+            name, is_moment = self._state_name(path), self._is_moment(node)
             return parts.pack(self._parts, state, f"{name}.") if is_moment else state[name]
 
         states = jax.tree.map_with_path(saved, self.optimizer_state, is_leaf=self._is_moment)
@@ -208,6 +213,11 @@ class Trainer:
     def _is_moment(self, node: Any) -> bool:
         """AdamW's moments are stored under the weights' names. Another state is stored by path."""
         return isinstance(node, list) and not self.recipe.optimizer
+
+    def _state_name(self, path: tuple[Any, ...]) -> str:
+        """AdamW's `count`, `mu` and `nu` are stored without their place in optax's chain."""
+        path = path if self.recipe.optimizer else path[1:]
+        return jax.tree_util.keystr(path, simple=True, separator=".")
 
     def _accumulate(self, rows: Sequence[Row], context: Context) -> Sums:
         sums = optimizer.no_sums(self.weights, float(sum(row.size for row in rows)))
@@ -247,7 +257,3 @@ class Trainer:
             return "all" if self.recipe.remat == "all" else "cheap"
         model = self.config, self.dtype, self._sizer
         return memory.choose_remat(*model, width, self._targets_per_row)
-
-
-def _state_name(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("0.")

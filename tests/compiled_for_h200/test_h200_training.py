@@ -10,7 +10,7 @@ from h200_training import SHAPES, shaped
 
 from dlmjax.evaluation.utility.likelihood import _look_up
 from dlmjax.models.mesh import ROWS
-from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA_8B
+from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA2_MINI, LLADA_8B, SDAR_8B
 
 MESHES = {"one": (1, 1), "data": (8, 1), "fsdp": (8, 8)}
 PASSES = ("_forward", "_backward")
@@ -33,6 +33,12 @@ def test_a_step(config, objective, mesh):
     # All but the first and last layers share their programs.
     calls = {name: [s.calls for s in work.stages if s.name == name] for name in PASSES}
     assert calls == {"_forward": [config.depth - 1, 1], "_backward": [1, config.depth - 2, 1]}
+
+
+@pytest.mark.parametrize("config", [SDAR_8B, LLADA2_MINI], ids=["sdar", "llada2"])
+def test_block_causal_sft_fits_one_device(config):
+    work, _, sized_bytes = h200_training.step(config, h200.mesh(), SHAPES["sft"])
+    assert work.peak_bytes <= sized_bytes < h200.MEMORY
 
 
 @pytest.mark.parametrize("mesh", MESHES)
