@@ -63,8 +63,8 @@ def row_sharding(mesh: Mesh) -> NamedSharding:
 
 def weight_spec(mesh: Mesh | AbstractMesh, parameter: str, shape: tuple[int, ...]) -> PartitionSpec:
     """Matrices are split along each axis that the mesh divides; the rest is replicated."""
-    module = re.search(r"(\w+)(\.weight\b|$)", parameter)
-    sized = zip(spec(*_WEIGHT_AXES.get(module[1], ())) if module else (), shape, strict=False)
+    module = re.search(r"\w+(?=\.weight\b)|expert_\w+", parameter)
+    sized = zip(spec(*_WEIGHT_AXES.get(module[0], ())) if module else (), shape, strict=False)
     return PartitionSpec(
         *(axis if axis and n % mesh.shape[axis] == 0 else None for axis, n in sized)
     )

@@ -8,7 +8,7 @@ from faults import Child
 
 from dlmjax.models import expert_tiles
 from dlmjax.models.expert_tiles import ExpertWeights, Tiling, run_experts
-from dlmjax.models.mesh import make_mesh
+from dlmjax.models.mesh import make_mesh, weight_spec
 
 TOKENS, EXPERTS, WIDTH, HIDDEN = 48, 6, 8, 4
 
@@ -61,3 +61,11 @@ def on_eight_devices():
 
 def test_experts_split_over_devices():
     Child(on_eight_devices).check()
+
+
+def test_only_weights_are_split_whatever_follows_their_names():
+    """Split adapters gave a wrong loss on a data × fsdp × tensor mesh."""
+    mesh = jax.sharding.AbstractMesh((2, 2, 2), ("data", "fsdp", "tensor"))
+    assert weight_spec(mesh, "attention.value.weight.value", (4, 4)) == jax.P("tensor", "fsdp")
+    assert weight_spec(mesh, "layers.1.expert_down", (4, 4, 4)) == jax.P("fsdp", None, "tensor")
+    assert weight_spec(mesh, "mlp.gate.lora.a.value", (4, 4)) == jax.P()
