@@ -99,7 +99,9 @@ class SweepJob(Stage):
             failed.clear()
 
         first_rows, first_count = [], min(_FIRST_RESPONSES, missing.sum())
-        responses = self._responses(Engine(model.network, model.mesh, batch_size), missing)
+        passes = len(self.promptings) * len(self.seeds)
+        engine = Engine(model.network, model.mesh, batch_size, runs_at_once=passes)
+        responses = self._responses(engine, missing)
         for count, response in enumerate(responses, start=1):
             item, which = response.prompt, response.cell // (len(self.seeds) * len(self.cells))
             prompting, own_labels = self.promptings[which], labels[which][item]

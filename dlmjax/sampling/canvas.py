@@ -48,6 +48,7 @@ def short_canvas(
     prompts: Prompts,
     responses: Indices,
     block: PerRow,
+    done: Bool[Array, " rows"],
     aligned: Aligned | None,
     span: int,
     block_length: int,
@@ -67,6 +68,7 @@ def short_canvas(
         in_prompt = take(prompts.tokens, starts + offsets)
         tokens = jnp.where(offsets < 0, in_prompt, take(responses, offsets.clip(0)))
     lengths = prompts.lengths + first + span if has_exact_cache(config) else prompts.ends
+    lengths = jnp.where(done, 1, lengths)  # attention and experts skip what lies past a length
     keep = jnp.tile(jnp.arange(block_length), (len(starts), 1))
     canvas = Canvas(tokens, lengths, keep, starts + offsets)
     return _with_guidance(canvas, offsets < 0, guided, config)

@@ -56,18 +56,20 @@ class Engine:
         mesh: Mesh,
         batch_size: int | None = None,
         forwards: float | None = None,
+        runs_at_once: int = 1,
     ) -> None:
         """By default `batch_size`, the rows in a batch, is chosen from free memory.
 
         A job that expects few `forwards` in all pads its prompts further, and so compiles less.
         One that expects very many compiles more, to form no logits for committed positions.
+        Calls of `run` that take turns, `runs_at_once` of them, share the memory.
         """
         if batch_size is not None and batch_size < 1:
             raise DlmjaxError(f"batch_size must be 1 or more, not {batch_size}")
         self.network, self.mesh, self.batch_size = network, mesh, batch_size
         self.config = network.config
         self.usage = Usage()
-        self._forwards = forwards
+        self._forwards, self._runs_at_once = forwards, runs_at_once
         self._multiple = width_multiple(self.config, mesh, forwards) if forwards else FINEST_WIDTH
         self._sizers: dict[Program, BatchSizer] = {}
 
@@ -129,7 +131,9 @@ class Engine:
 
         def finished(pool: BasePool, group: list[Sampler], due: np.ndarray) -> Iterator[Job]:
             widths, own = np.zeros_like(lengths), due.any(axis=1)
-            widths[own] = sizing.prompt_widths(lengths[own].tolist(), pool.size, self._multiple)
+            widths[own] = sizing.prompt_widths(
+                lengths[own].tolist(), pool.prompts_at_once, self._multiple
+            )
             steps = [cell.window // cell.tokens_per_step for cell in group]
             order = start_order(ranks, due, steps, pool.size)
             yield from pool.run(job_for(i, int(widths[i]), group[cell]) for i, cell in order)
@@ -150,7 +154,9 @@ class Engine:
         if program not in self._sizers:
             self._sizers[program] = BatchSizer.on(self.mesh)
             # Pools take turns, and each keeps an exact cache while it waits.
-            self._sizers[program].room /= pools if has_exact_cache(config) else 1
+            self._sizers[program].room /= (
+                pools * self._runs_at_once if has_exact_cache(config) else 1
+            )
         sizer, dtype = self._sizers[program], network.embedding.weight.dtype
         size = sizing.batch_rows(
             program, config, dtype, sizer, lengths, len(cells), self.batch_size

@@ -63,6 +63,11 @@ class BasePool:
         raise NotImplementedError
 
     @property
+    def prompts_at_once(self) -> int:
+        """How many prompts are padded to one width."""
+        return self.size
+
+    @property
     def _passes(self) -> int:
         return self.size * (1 + self.program.guided)
 

@@ -62,7 +62,9 @@ def batch_rows(
     """Enough rows to keep the devices busy, as far as free memory and the work allow."""
     limits = sizer.limits
     if has_exact_cache(config) or program.cache == "dual":
-        useful = limits.least_tokens // program.block_length
+        # An expert sees only its share of the tokens.
+        sparsity = config.experts.total // config.experts.chosen if config.experts else 1
+        useful = limits.least_tokens * sparsity // program.block_length
     else:
         useful = limits.batch_tokens // (int(np.median(prompt_lengths)) + program.window)
     useful = coarse_size(min(useful // (1 + program.guided), limits.most_rows))

@@ -33,6 +33,10 @@ class SlotPool(BasePool):
     width: int = 0
     """Of the longest prompt."""
 
+    @property
+    def prompts_at_once(self) -> int:
+        return sizing.refill_rows(self.sizer, self.size, self.width)
+
     def run(self, queue: Iterator[Job]) -> Iterator[Job]:
         while True:
             self._jobs: list[Job | None] = [None] * self.size
@@ -45,7 +49,7 @@ class SlotPool(BasePool):
     def _run(self, queue: Iterator[Job]) -> Iterator[Job]:
         tokens = self._passes * self.program.block_length
         steps = sizing.chunk_steps(self.network.config, self.mesh, tokens)
-        group = sizing.refill_rows(self.sizer, self.size, self.width)
+        group = self.prompts_at_once
         state, earlier, has_more = None, None, True
         while True:
             with jax.set_mesh(self.mesh):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from dlmjax.models.config import Config
-from dlmjax.models.mesh import split_by_row
+from dlmjax.models.mesh import current_mesh, split_by_row
 from dlmjax.models.transformer import Hidden, Indices, Transformer, Vocabulary
 from dlmjax.sampling import block_causal
 from dlmjax.sampling.canvas import prompt_canvas, short_canvas, whole_canvas
@@ -19,6 +19,8 @@ from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.state import Cache, Info, State
 from dlmjax.sampling.step import denoise
 from dlmjax.sampling.vocabulary import SpecialTokens
+
+_MANY_LOGITS = 2**22
 
 
 def prefill(network: Transformer, state: State, program: Program) -> State:
@@ -72,7 +74,7 @@ def cached_step(
     """
     config, layout = network.config, (program.block_length, program.guided)
     canvas = short_canvas(
-        state.prompts, state.tokens, state.block, state.aligned, span, *layout, config
+        state.prompts, state.tokens, state.block, state.done, state.aligned, span, *layout, config
     )
     layers, first = state.cache
     hidden, layers = network.run(*canvas[:3], positions=canvas.positions, cache=layers, store=True)
@@ -145,4 +147,11 @@ def _head_and_step(
         new = jax.tree.map(functools.partial(jnp.where, active), new, row)
         return new, jax.tree.map(lambda x: jnp.where(active & stepped, x, jnp.zeros_like(x)), info)
 
-    return split_by_row(jax.vmap(step_if_active)(rows, logits, logit_positions))
+    def in_turn(*inputs: Any) -> tuple[State, Any]:
+        """A CPU makes several copies of the logits. One row's fit in its cache."""
+        return jax.lax.map(lambda each: step_if_active(*each), inputs)
+
+    inputs, together = (rows, logits, logit_positions), jax.vmap(step_if_active)
+    if logits.size < _MANY_LOGITS or current_mesh():
+        return split_by_row(together(*inputs))
+    return jax.lax.platform_dependent(*inputs, cpu=in_turn, default=together)

@@ -117,3 +117,9 @@ def test_a_rule_sees_positions_and_a_canvas_of_the_window_alone(sdar, prompts):
 def test_an_approximate_cache_is_refused(sdar):
     with pytest.raises(DlmjaxError, match="exact and always on"):
         dlmjax.generate(sdar, "Hi", Sampler(cache="dual"))
+
+
+def test_rows_stepped_in_turn_give_the_same_tokens(sdar, prompts, monkeypatch):
+    expected = dlmjax.generate(sdar, prompts, NOISY, batch_size=3)
+    monkeypatch.setattr(stages, "_MANY_LOGITS", 0)
+    assert dlmjax.generate(sdar, prompts, NOISY, batch_size=5) == expected
