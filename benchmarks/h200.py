@@ -56,6 +56,7 @@ _DEVICE = {
 }
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "collective-permute")
 _NO_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
+_compiled: dict[Any, Any] = {}
 
 
 class Kernel(NamedTuple):
@@ -158,8 +159,10 @@ def compile_stages(on: Mesh, function: Callable[..., Any], *arguments: Any) -> W
         peak = 0
         for number, call in enumerate(jaxpr.eqns):
             inputs = [value(atom) for atom in call.invars]
-            key = (call.primitive, id(call.params.get("jaxpr", call)), *map(repr, inputs))
-            stage = stages[key] = stages.get(key) or _compile(call, inputs, on)
+            key = (call.params.get("jaxpr", call), on, *map(repr, inputs))
+            _compiled[key] = _compiled.get(key) or _compile(call, inputs, on)
+            name = call.params.get("name", call.primitive.name)
+            stage = stages.setdefault(key, Stage(name, _compiled[key]))
             stage.calls += 1
             memory = stage.compiled.memory_analysis()
             new = memory.temp_size_in_bytes + memory.output_size_in_bytes
@@ -193,7 +196,7 @@ def _variables(atoms: Any) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
-def _compile(call: Any, inputs: list[Any], on: Mesh) -> Stage:
+def _compile(call: Any, inputs: list[Any], on: Mesh) -> Any:
     def run(_: Any, *values: Any) -> list[Any]:
         result = call.primitive.bind(*values, **call.primitive.get_bind_params(call.params))
         return list(result) if call.primitive.multiple_results else [result]
@@ -202,8 +205,7 @@ def _compile(call: Any, inputs: list[Any], on: Mesh) -> Stage:
     # A call without inputs would otherwise be compiled for the local device.
     anchor = abstract(np.int32(0), on)
     jitted = jax.jit(run, donate_argnums=donated, keep_unused=True, compiler_options=_AS_CONFIGURED)
-    compiled = jitted.lower(anchor, *inputs).compile()
-    return Stage(call.params.get("name", call.primitive.name), compiled)
+    return jitted.lower(anchor, *inputs).compile()
 
 
 class _Instruction(NamedTuple):

@@ -38,3 +38,8 @@ def write_utility_data(folder):
     (folder / "gsm8k/test.jsonl").write_text("\n".join(map(json.dumps, sums)))
     (folder / "mmlu/test/anatomy_test.csv").write_text("Arms?,1,2,3,4,B\nEars?,2,3,4,5,A\n")
     return str(folder)
+
+
+def blank_figure(figure):
+    """In place of drawing, which takes longer than a small sweep. test_report_page.py checks it."""
+    return {f"{figure.name}.{kind}": b"" for kind in ("svg", "pdf")}, ""

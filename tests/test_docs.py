@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import typer
-from small_jobs import write_utility_data
+from small_jobs import blank_figure, write_utility_data
 
 import dlmjax
 from dlmjax import recipes
@@ -105,9 +105,7 @@ def small_world(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_load_published", lambda benchmark: items)
     questions, load = Path(write_utility_data(tmp_path)), tasks.load_task_group
     monkeypatch.setattr(tasks, "load_task_group", lambda name, data: load(name, questions))
-    # Drawing would take longer than all the sweeps. test_report_page.py checks it.
-    blank = lambda figure: {f"{figure.name}.{kind}": b"" for kind in ("svg", "pdf")}  # noqa: E731
-    monkeypatch.setattr(report_page, "_drawn", blank)
+    monkeypatch.setattr(report_page, "_drawn", blank_figure)
 
     home.mkdir()
     items.drop(columns="prompt").to_csv(home / "items.csv")

@@ -7,8 +7,7 @@ pytest.importorskip("jax_plugins.xla_cuda13", reason="needs the cuda extra")
 import h200
 from h200_sampling import MODES, logit_passes, steps
 
-from dlmjax.sampling.canvas import has_exact_cache
-from dlmjax.workflows.bench.subjects import LLADA_8B
+from dlmjax.workflows.bench.subjects import DREAM_7B, LLADA2_MINI, LLADA_8B, SDAR_8B
 
 
 def check_memory_and_attention(found):
@@ -17,11 +16,20 @@ def check_memory_and_attention(found):
         assert any(k.kind == "attention" for stage in work.stages for k in stage.kernels)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_eight_gpus_share_nothing_and_stay_within_their_memory(mode):
-    config, settings = MODES[mode]
-    # With an exact cache a step is one program, whose compile time grows with depth.
-    config = config.replace(depth=3) if has_exact_cache(config) else config
+# Modes are combined, to compile less. With an exact cache a step is one program for all layers.
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        (LLADA_8B, {"adapter": True, "cfg_scale": 1, "threshold": 0.9, "cache": "prefix"}),
+        (LLADA_8B, {"fp8": True}),
+        (DREAM_7B, {"top_k": 50, "cache": "dual", "block_length": 32}),
+        (DREAM_7B.replace(family_name="qwen2", mask_id=-1, depth=2), {}),
+        (SDAR_8B.replace(depth=2), {}),
+        (LLADA2_MINI.replace(depth=2), {"threshold": 0.7, "edit_threshold": 0.5}),
+    ],
+    ids=["prefix", "fp8", "dual", "causal", "sdar", "llada2"],
+)
+def test_eight_gpus_share_nothing_and_stay_within_their_memory(config, settings):
     found = steps(config, settings, h200.mesh(8))
     check_memory_and_attention(found)
     assert [kernel for work, *_ in found for kernel in work.collectives] == []

@@ -22,8 +22,11 @@ def check_loops(kernels):
     assert not [kernel for kernel in looped if kernel.kind != "all-reduce" or kernel.bytes > 2**16]
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize(("config", "objective"), [(LLADA_8B, "sft"), (DREAM_7B, "dopsd")])
+# test_h200_small_gpu.py has SFT on one device.
+@pytest.mark.parametrize(
+    ("config", "objective", "mesh"),
+    [(LLADA_8B, "sft", "data"), (DREAM_7B, "dopsd", "one"), (DREAM_7B, "dopsd", "fsdp")],
+)
 def test_a_step(config, objective, mesh):
     work, _, sized_bytes = h200_training.step(config, h200.mesh(*MESHES[mesh]), SHAPES[objective])
     assert work.peak_bytes <= sized_bytes

@@ -9,6 +9,7 @@ import threading
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
+from small_jobs import blank_figure
 
 import dlmjax
 from dlmjax import DlmjaxError, load_items
@@ -160,9 +161,7 @@ def test_a_sweep_training_and_a_report(loaded, tiny_model, tmp_path, monkeypatch
     rows = run.generations()
     assert len(rows) == (items["split"] == "test").sum()
     assert rows["choice"].fillna(rows["forced_choice"]).lt(len(option_columns(items))).all()
-    monkeypatch.setattr(
-        page, "_drawn", lambda figure: {f"{figure.name}.{kind}": b"" for kind in ("svg", "pdf")}
-    )
+    monkeypatch.setattr(page, "_drawn", blank_figure)
     dlmjax.report([run.folder], out=tmp_path / "report.html")
     assert BENCHMARKS[name].credit.split(" (")[0] in (tmp_path / "report.html").read_text()
 
