@@ -1,9 +1,11 @@
 import functools
+import gc
 import json
 import os
 import shutil
 import sys
 import tarfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,11 @@ def pytest_configure(config):
     # On a GPU, models default to bfloat16 and each process takes most of the memory.
     if config.getoption("markexpr") != "gpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
+        # Tiny models spend their time compiling. XLA stops at a flag that it does not know.
+        quick = "--xla_backend_optimization_level=0"
+        if version("jaxlib").startswith("0.10."):
+            quick += " --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", quick)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,6 +39,15 @@ def private_cache(tmp_path_factory):
         (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
     )
     dlmjax.configure()
+
+
+@pytest.fixture(autouse=True)
+def few_loaded_programs():
+    # Each loaded program maps memory, and Linux ends a process at 65,530 mappings.
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

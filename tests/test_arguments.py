@@ -16,10 +16,11 @@ ITEMS = pd.DataFrame(item_records())
 @pytest.mark.parametrize(
     ("function", "name", "value"),
     [
-        *((name, "seed", [0, 1]) for name in ("sweep", "generate", "utility", "train")),
+        *((name, "seed", [0, 1]) for name in ("generate", "utility", "train")),
+        ("sweep", "seed", [0, "1"]),
         ("sweep", "seed", True),
         ("sweep", "items", 4.5),
-        ("sweep", "prompt", ["a.txt", "b.txt"]),
+        ("sweep", "prompt", ["a.txt", 2]),
         ("sweep", "cells", [{"window": 8}]),
         ("generate", "sampler", {"window": 8}),
         ("generate", "batch_size", "2"),

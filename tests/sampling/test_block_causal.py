@@ -1,7 +1,6 @@
 """Decoding with an exact cache: block-causal models, and the causal controls."""
 
 import json
-import os
 
 import jax
 import jax.numpy as jnp
@@ -36,14 +35,8 @@ def prompts():
     return [ids[start:] for start in range(7)]
 
 
-FAMILIES = ["sdar", "sdar-moe", "llada2", "llada-moe", "qwen3", "llama3"]
-# Each batch size compiles every program again, so most families run alone only in the long form.
-ALONE = FAMILIES if os.environ.get("DLMJAX_TEST_FAULTS") == "long" else ["qwen3", "llada-moe"]
-
-
-@pytest.mark.parametrize(
-    ("family", "batch_size"), [*((name, 3) for name in FAMILIES), *((name, 1) for name in ALONE)]
-)
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("family", ["sdar", "sdar-moe", "llada2", "llada-moe", "qwen3", "llama3"])
 def test_the_makers_generations_alone_and_in_mixed_batches(tiny_model, family, batch_size):
     model, cases = tiny_model(family), cases_of(family)
     prompts = [np.array(case["prompt_ids"]) for case in cases]

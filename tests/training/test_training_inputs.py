@@ -122,7 +122,7 @@ def test_a_rollout_rule_keeps_its_format_1_label():
         ("steps = 1.5", "steps must be a whole number"),
         ("hold_out = 'no'", "true or false"),
         ("fairness = 'jsd'", "did you mean 'js'"),
-        ("projections = ['gate_proj']", "unknown llada projection 'gate_proj'"),
+        ("projections = ['gate_proj']", "llada has no 'gate_proj': did you mean 'ff_proj'"),
         ("extends = 'mine.toml'", "extends itself"),
         ("teacher_states = 4", "dopsd objective"),
         ("extends = 'dopsd'\nweights = 'all'", "teacher"),

@@ -90,7 +90,7 @@ def test_the_folder_is_an_adapter_with_a_record(unbroken, tiny_model, tmp_path):
 
 def test_an_adapter_for_other_weights_of_the_same_shape_is_refused(unbroken, tiny_model, tmp_path):
     checkpoint = tiny_model("dream").checkpoint
-    trainer = {name: checkpoint.read(name) * 2 for name in checkpoint._shard_of}
+    trainer = {name: checkpoint.read(name) * 2 for name in checkpoint._places}
     saving.write_model(tmp_path, checkpoint, trainer, np.dtype(np.float32))
     with pytest.raises(DlmjaxError, match="trained on other weights"):
         dlmjax.Model(tmp_path, adapter=unbroken)

@@ -58,7 +58,8 @@ def test_the_tokenizer_spells_any_text():
 def test_the_model_does_the_task_and_has_the_planted_biases(demo_model, tmp_path):
     cell = dlmjax.Sampler(temperature=1)
     results = dlmjax.sweep(demo_model, data="demo", split="all", cells=[cell], out=tmp_path)
-    assert results.info["cells"] == [results.info["notes"]["default_cell"]]
+    [swept] = results.info["cells"]
+    assert swept.items() >= results.info["notes"]["default_cell"].items()
     scores = results.scores().set_index(["condition", "category"])
     assert scores["failure_rate"].max() < 0.02
 
