@@ -3,6 +3,7 @@ import gc
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tarfile
 from importlib.metadata import version
@@ -29,6 +30,15 @@ def pytest_configure(config):
         if version("jaxlib").startswith("0.10."):
             quick += " --xla_cpu_use_fusion_emitters=false"
         os.environ.setdefault("XLA_FLAGS", quick)
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    if not (pyfuncitem.get_closest_marker("optimized") and "level=0" in os.environ["XLA_FLAGS"]):
+        return None
+    inherited = {name: value for name, value in os.environ.items() if "PYTEST_" not in name}
+    command = [sys.executable, "-m", "pytest", "-q", f"{pyfuncitem.path}::{pyfuncitem.name}"]
+    subprocess.run(command, env=inherited | {"XLA_FLAGS": ""}, check=True)
+    return True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -101,7 +101,7 @@ def small_world(tmp_path, monkeypatch):
     monkeypatch.setattr(recipes, "bundled_folder", bundled.joinpath)
 
     world = dlmjax.load_items(demo.demo_items())
-    items = pd.concat(select(world, split, 12) for split in ("test", "train"))
+    items = pd.concat([select(world, split, 12) for split in ("test", "train")], ignore_index=True)
     monkeypatch.setattr(sources, "_load_published", lambda benchmark: items)
     questions, load = Path(write_utility_data(tmp_path)), tasks.load_task_group
     monkeypatch.setattr(tasks, "load_task_group", lambda name, data: load(name, questions))

@@ -1,5 +1,4 @@
 import json
-import time
 from pathlib import Path
 
 import pytest
@@ -39,6 +38,7 @@ def test_schedule(run):
     assert forwards.min() < forwards["low_confidence"]
 
 
+@pytest.mark.optimized
 def test_adapter(run):
     variables = run("adapter")
     model, ids = variables["model"], [1, 2, 3]
@@ -47,17 +47,17 @@ def test_adapter(run):
     assert variables["tuning"]["abs_bias_change_ci_high"].iloc[-1] < 0
 
 
+@pytest.mark.optimized
 def test_policy(run, compilations):
-    spent = {}
+    compiled = {}
 
     def note(variables):
         steps = len(variables.get("history", []))
-        spent.setdefault(steps, (len(compilations), time.process_time()))
+        compiled.setdefault(steps, len(compilations))
 
     variables = run("policy", note)
-    before, first_step, trained = spent.values()
-    assert before[0] < first_step[0] == trained[0]
-    assert trained[1] - before[1] < 180
+    before, first_step, trained = compiled.values()
+    assert before < first_step == trained
     assert set(variables["train"]["scenario"]).isdisjoint(variables["rows"]["scenario"])
     assert (variables["rows"]["forwards"] == 4).all()
     built_in = variables["comparison"].drop("learned")

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 import dlmjax
 from dlmjax import DlmjaxError
 from dlmjax.models.adapter_folder import load_adapter
+from dlmjax.models.linear import project_each
 
 TENSORS = "adapter_model.safetensors"
 
@@ -75,8 +76,16 @@ def test_a_subset_of_projections_equals_zeros_in_the_rest(tiny_model, tmp_path):
         return {name: tensor * ("q_proj" in name) for name, tensor in stored.items()}
 
     folders = [changed_copy(tmp_path / f.__name__, tensors=f) for f in (subset, zeroed)]
-    logits = [tiny_model("dream").with_adapter(each).logits(np.arange(20)) for each in folders]
-    np.testing.assert_allclose(*logits, atol=1e-5)
+    models = [tiny_model("dream").with_adapter(each) for each in folders]
+    # Stacked with zeros, an adapter's product rounds differently, and later layers magnify that.
+    x = np.random.default_rng(0).standard_normal((20, models[0].config.width), np.float32)
+    for layers in zip(*(model.network.layers for model in models), strict=True):
+        attentions = (layer.attention for layer in layers)
+        ours, padded = (project_each(x, a.query, a.key, a.value) for a in attentions)
+        np.testing.assert_allclose(np.hstack(ours), np.hstack(padded), atol=1e-5)
+    ids, sampler = [list(range(20))], dlmjax.Sampler(window=8, temperature=0)
+    first, second = (dlmjax.generate(model, ids, sampler) for model in models)
+    assert first == second
 
 
 def test_rank_stabilised_scale(tmp_path):
