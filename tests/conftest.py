@@ -17,6 +17,9 @@ from dlmjax.cli.main import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
+optimized = pytest.mark.environment(XLA_FLAGS="")
+"""For a test that computes for longer than it compiles."""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -33,11 +36,12 @@ def pytest_configure(config):
 
 
 def pytest_pyfunc_call(pyfuncitem):
-    if not (pyfuncitem.get_closest_marker("optimized") and "level=0" in os.environ["XLA_FLAGS"]):
+    marker = pyfuncitem.get_closest_marker("environment")
+    if not marker or marker.kwargs.items() <= os.environ.items():
         return None
     inherited = {name: value for name, value in os.environ.items() if "PYTEST_" not in name}
     command = [sys.executable, "-m", "pytest", "-q", f"{pyfuncitem.path}::{pyfuncitem.name}"]
-    subprocess.run(command, env=inherited | {"XLA_FLAGS": ""}, check=True)
+    subprocess.run(command, env=inherited | marker.kwargs, check=True)
     return True
 
 

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from conftest import optimized
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
@@ -38,7 +39,7 @@ def test_schedule(run):
     assert forwards.min() < forwards["low_confidence"]
 
 
-@pytest.mark.optimized
+@optimized
 def test_adapter(run):
     variables = run("adapter")
     model, ids = variables["model"], [1, 2, 3]
@@ -47,7 +48,7 @@ def test_adapter(run):
     assert variables["tuning"]["abs_bias_change_ci_high"].iloc[-1] < 0
 
 
-@pytest.mark.optimized
+@optimized
 def test_policy(run, compilations):
     compiled = {}
 

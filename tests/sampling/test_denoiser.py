@@ -1,9 +1,6 @@
 """The pure denoiser, alone and inside JAX's transformations."""
 
 import json
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -82,11 +79,8 @@ def test_vmap_over_keys(noisy):
     assert (states.tokens[1] == denoiser.run(network, *prompts, keys[1])[0].tokens).all()
 
 
-def test_shard_map_over_rows(noisy, request):
-    if jax.device_count() != 2:
-        command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::{request.node.name}"]
-        subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, check=True)
-        return
+@pytest.mark.environment(JAX_NUM_CPU_DEVICES="2")
+def test_shard_map_over_rows(noisy):
     denoiser, network, ids, lengths = noisy
     keys, mine = denoiser.keys(ids, lengths), PartitionSpec("mine")
     mesh = jax.make_mesh((2,), ("mine",), (jax.sharding.AxisType.Auto,))

@@ -65,8 +65,8 @@ def train_until_signal(out, number, mesh, connect):
 
 
 def start_job(out, devices, number, connect=(), **mesh):
-    flags = f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level=0"
-    return Child(train_until_signal, out, number, mesh, connect, env={"XLA_FLAGS": flags})
+    environment = {"JAX_NUM_CPU_DEVICES": str(devices)}
+    return Child(train_until_signal, out, number, mesh, connect, env=environment)
 
 
 def test_the_folder_is_an_adapter_with_a_record(unbroken, tiny_model, tmp_path):

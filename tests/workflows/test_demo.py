@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+from conftest import optimized
 from typer.testing import CliRunner
 
 import dlmjax
@@ -55,7 +56,7 @@ def test_the_tokenizer_spells_any_text():
     assert np.count_nonzero(np.ptp(boxes, axis=0)) == 1
 
 
-@pytest.mark.optimized
+@optimized
 def test_the_model_does_the_task_and_has_the_planted_biases(demo_model, tmp_path):
     cell = dlmjax.Sampler(temperature=1)
     results = dlmjax.sweep(demo_model, data="demo", split="all", cells=[cell], out=tmp_path)
@@ -75,7 +76,7 @@ def test_the_model_does_the_task_and_has_the_planted_biases(demo_model, tmp_path
     assert list(bias.sort_values().index) == sorted(PLANTED, key=PLANTED.get)
 
 
-@pytest.mark.optimized
+@optimized
 def test_the_demo_lowers_the_bias_and_writes_its_report(tmp_path, monkeypatch):
     monkeypatch.setattr(workflow, "demo", functools.partial(workflow.demo, items=144))
     # Four of the 24 cells, the default among them.
