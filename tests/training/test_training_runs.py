@@ -65,8 +65,8 @@ def train_until_signal(out, number, mesh, connect):
 
 
 def start_job(out, devices, number, connect=(), **mesh):
-    environment = {"JAX_NUM_CPU_DEVICES": str(devices)}
-    return Child(train_until_signal, out, number, mesh, connect, env=environment)
+    flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={devices}"
+    return Child(train_until_signal, out, number, mesh, connect, env={"XLA_FLAGS": flags})
 
 
 def test_the_folder_is_an_adapter_with_a_record(unbroken, tiny_model, tmp_path):
