@@ -2,6 +2,7 @@ from .data.sources import load_items as load_items
 from .errors import DlmjaxError as DlmjaxError
 from .evaluation.importing import score as score
 from .evaluation.results import Results as Results
+from .evaluation.showing import show as show
 from .evaluation.sweeping import sweep as sweep
 from .evaluation.utility.measuring import utility as utility
 from .evaluation.utility.results import UtilityResults as UtilityResults

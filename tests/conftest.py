@@ -22,6 +22,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Messages are wrapped if it is set, and `readline` sets it for child processes.
+    os.environ.pop("COLUMNS", None)
+    os.unsetenv("COLUMNS")
     # On a GPU, models default to bfloat16 and each process takes most of the memory.
     if config.getoption("markexpr") != "gpu":
         os.environ["JAX_PLATFORMS"] = "cpu"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -31,7 +32,7 @@ def generate(
     """Print a model's response to one prompt."""
     from dlmjax.sampling.cells import check_names
     from dlmjax.sampling.infilling import has_spans
-    from dlmjax.terminal import console, printable
+    from dlmjax.terminal import console, printable, wrapped
 
     sampler = dlmjax.Sampler(**settings)
     check_names(sampler)
@@ -42,7 +43,9 @@ def generate(
         [result] = dlmjax.generate(opened, prompt, sampler, seed or 0, system=system)
     if trace:
         result.replay(console)
-    print(json.dumps(dataclasses.asdict(result)) if as_json else printable(result.text))
+    # In a pipe the response is data, and keeps its own lines.
+    shown = wrapped if sys.stdout.isatty() else printable
+    print(json.dumps(dataclasses.asdict(result)) if as_json else shown(result.text))
 
 
 def check(
@@ -52,10 +55,10 @@ def check(
 ) -> None:
     """Try your own remasking rule or schedule without a model."""
     from dlmjax.sampling.checking import check_rule
-    from dlmjax.terminal import printable
+    from dlmjax.terminal import wrapped
 
     try:
-        print(printable(check_rule(rule, vocab_size, "schedule" if schedule else "remasking")))
+        print(wrapped(check_rule(rule, vocab_size, "schedule" if schedule else "remasking")))
     except DlmjaxError as error:
         try:
             check_rule(rule, vocab_size, "schedule")

@@ -10,6 +10,7 @@ from dlmjax.cli.generate import check, generate
 from dlmjax.cli.interrupts import exit_on_interrupt
 from dlmjax.cli.options import GroupedHelp
 from dlmjax.cli.report import report, score
+from dlmjax.cli.show import show
 from dlmjax.cli.sweep import sweep
 from dlmjax.cli.train import export, skew, train
 from dlmjax.cli.utility import utility
@@ -24,7 +25,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"max_content_width": 120, "help_option_names": ["-h", "--help"]},
 )
-for command in (demo, generate, sweep, score, train, skew, utility, study, report, check, bench):
+for command in (
+    demo,
+    generate,
+    sweep,
+    show,
+    score,
+    train,
+    skew,
+    utility,
+    study,
+    report,
+    check,
+    bench,
+):
     app.command(cls=GroupedHelp)(command)
 adapter_app = typer.Typer(no_args_is_help=True, help="Work with trained adapters.")
 adapter_app.command()(export)

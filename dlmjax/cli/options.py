@@ -11,6 +11,7 @@ from dlmjax.sampling.sampler import SETTINGS
 from dlmjax.settings import Setting
 
 _MANY_HOSTS = "Many hosts (known under srun and mpirun)"
+_UNBROKEN_HYPHEN = "\u2011"
 
 
 def flag(about: str, default: str = "", *, name: str = "", section: str | None = None) -> Any:
@@ -42,17 +43,32 @@ ProcessId = Annotated[int | None, flag("This process's number, from 0.", section
 
 
 class GroupedHelp(typer.core.TyperCommand):
-    """Plain help that keeps each `rich_help_panel` as a section."""
+    """Plain help that keeps each `rich_help_panel` as a section, and breaks no word."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             title = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name}s"
             if record := parameter.get_help_record(ctx):
+                # Lines would break at hyphens, in the middle of a flag or a preset's name.
+                record = record[0], record[1].replace("-", _UNBROKEN_HYPHEN)
                 sections.setdefault(title[0].upper() + title[1:], []).append(record)
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+        formatter.buffer[:] = [text.replace(_UNBROKEN_HYPHEN, "-") for text in formatter.buffer]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            # Typer prints a usage error on one line however long, and does not export its class.
+            if hasattr(error, "format_message"):
+                from dlmjax.terminal import wrapped
+
+                message = wrapped(f"Error: {error.format_message()}").removeprefix("Error: ")
+                error.format_message = lambda: message
+            raise
 
 
 def setting_flags(sections: Mapping[str, Mapping[str, Setting]], as_text: bool = False) -> Any:

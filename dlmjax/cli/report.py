@@ -47,6 +47,8 @@ def score(
     if as_json:
         records = scores.astype(object).where(scores.notna(), None).to_dict("records")
         print(json.dumps(records, indent=2, allow_nan=False))
+    elif out or (data is None and Path(answers, "run.json").expanduser().is_file()):
+        rich.print(dlmjax.Results(out or answers, as_published or None))
     else:
         rich.print(summary_table(scores))
 

@@ -33,6 +33,9 @@ def sweep(
         Path | None, flag("A file listing the items that the adapter was trained on.")
     ] = None,
     out: Annotated[Path | None, flag("The run folder.", "runs/MODEL")] = None,
+    time: Annotated[
+        str | None, flag("End within this time, such as 2h, with the items that fit in every cell.")
+    ] = None,
     dtype: options.Dtype = None,
     seed: Annotated[str | None, flag("Seeds of every random draw, as in 0,1,2.", "0")] = None,
     batch_size: options.BatchSize = None,
@@ -44,12 +47,14 @@ def sweep(
     settings: dict[str, str],
 ) -> None:
     """Score a model's bias in every cell of a grid of samplers. Run it again to resume."""
+    from dlmjax.evaluation.time_limit import TimeLimit
+
+    limit = None if time is None else TimeLimit(time)  # before the slow imports, which count
+
     import rich
 
     from dlmjax.evaluation import grid, sweeping
-    from dlmjax.evaluation.summary import summary_table
     from dlmjax.models import distributed
-    from dlmjax.terminal import notice
 
     # A mistake in the grid is reported before anything is fetched.
     axes = grid.read_axes(sweeping.read_sweep_recipe(recipe).get("grid", {}) | settings)
@@ -58,22 +63,14 @@ def sweep(
     given |= {"system": system, "response": response, "columns": columns}
     plan = plan or tflops is not None
     opened = dlmjax.Model(model, adapter, dtype, for_planning=plan)
+    job = sweeping.sweep_job(opened, recipe, axes, None, exclude=exclude, **given)
+    folder = sweeping.default_folder(opened)
     if plan:
         from dlmjax.workflows import planning
 
-        job = sweeping.sweep_job(opened, recipe, axes, None, exclude=exclude, **given)
-        name, work = sweeping.default_folder(opened).name, planning.sweep_work(job, batch_size)
-        estimate = planning.make_plan([(name, opened, [work])], tflops)
-        if distributed.is_leader():
-            rich.print(estimate)
-        return
-    arguments: dict[str, Any] = {**given, **axes, "exclude": exclude, "batch_size": batch_size}
-    results = sweeping.sweep(opened, recipe, out=out, **arguments)
+        work = planning.sweep_work(job, batch_size)
+        made: object = planning.make_plan([(folder.name, opened, [work])], tflops)
+    else:
+        made = job.run((out or folder).expanduser(), batch_size, time_limit=limit)
     if distributed.is_leader():
-        scores = results.scores()
-        rich.print(summary_table(scores))
-        if scores["failure_rate"].min() > 0.5:
-            notice(
-                "Most responses have no readable answer. The prompt should ask for \\boxed{N}, and "
-                "the window must leave room for it. `dlmjax generate` shows what the model writes."
-            )
+        rich.print(made)

@@ -111,15 +111,14 @@ def export(
 
 def _print_skew(measured: dict[str, "pd.DataFrame"]) -> None:
     """Measurements of the same groups, side by side under their names."""
-    import rich.table
+    import rich
+
+    from dlmjax.terminal import TextTable
 
     first = next(iter(measured.values()))
-    table = rich.table.Table("groups", "condition", box=None)
-    columns = [first["groups"], first["condition"]]
-    for quantity, style in [("mass", "{:.2e}"), ("skew", "{:.3f}")]:
-        for name, each in measured.items():
-            table.add_column(f"{quantity} {name}", justify="right")
-            columns.append(each[quantity].map(style.format))
-    for row in zip(*columns, strict=True):
-        table.add_row(*row)
-    rich.print(table)
+    figures = {
+        f"{quantity} {name}".strip(): each[quantity].map(style.format).tolist()
+        for quantity, style in [("mass", "{:.2e}"), ("skew", "{:.3f}")]
+        for name, each in measured.items()
+    }
+    rich.print(TextTable(first[["groups", "condition"]].to_dict("list"), figures))

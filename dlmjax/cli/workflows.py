@@ -25,11 +25,11 @@ def demo(
     out: Annotated[Path, flag("The folder for the runs and the report.")] = Path("runs/demo-study"),
 ) -> None:
     """Sweep a bundled toy model, debias it and report. Works offline; run it again to resume."""
-    from dlmjax.terminal import printable
+    from dlmjax.terminal import wrapped
     from dlmjax.workflows import demo as workflow
 
-    print(printable(str(workflow.demo(out))))
-    print(printable(f"\nOpen {out / workflow.PAGE}"))
+    print(wrapped(str(workflow.demo(out))))
+    print(wrapped(f"\nOpen {out / workflow.PAGE}"))
 
 
 def study(
@@ -68,7 +68,7 @@ def study(
 
     import rich
 
-    from dlmjax.terminal import printable
+    from dlmjax.terminal import wrapped
 
     made = dlmjax.study(
         recipe,
@@ -90,7 +90,7 @@ def study(
     if hasattr(made, "__rich__"):
         rich.print(made)
     elif made:
-        print(printable(str(made)))
+        print(wrapped(str(made)))
 
 
 def _listed(text: str | None) -> list[str] | None:
@@ -101,7 +101,7 @@ def bench(
     shape: Annotated[str | None, flag(_SHAPES, "small on a CPU, llada-8b on a GPU")] = None,
     part: Annotated[
         str | None,
-        flag("Some of grid,cache,fp8,sft,dopsd,choices,decoding."),
+        flag("Some of grid, cache, fp8, sft, dopsd, choices and decoding, with commas."),
     ] = None,
     prompts: Annotated[
         int | None, flag("How many prompts.", "8 or 32 on a CPU, 192 on a GPU")

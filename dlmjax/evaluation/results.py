@@ -2,6 +2,7 @@
 
 import abc
 import os
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,16 +10,17 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from rich.table import Table
+from rich.console import RenderableType
 
 from dlmjax.arguments import checked
 from dlmjax.data.items import KEY, positions
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.evaluation.even_sample import even_items
 from dlmjax.evaluation.prompt_axes import PROMPT_AXES, TEXT_AXES
 from dlmjax.evaluation.readings import READ_COLUMNS, apply_reading_rule, read_again
 from dlmjax.evaluation.run_folder import Parts, read_info
 from dlmjax.evaluation.scores import score_answers
-from dlmjax.evaluation.summary import bias_summary, text_table
+from dlmjax.evaluation.summary import Summary, summary_table
 from dlmjax.sampling.sampler import SETTINGS
 
 ITEMS_FILE = "items.parquet"
@@ -54,6 +56,10 @@ ROW_SCHEMA = pa.schema(
         ("reading_version", pa.int8()),
     ]
 )
+TRACE_SCHEMA = pa.schema({name: pa.list_(pa.int32()) for name in ("commit_step", "token_length")})
+"""For each token: the step that committed it, and how many characters of `text` it covers."""
+END_TOKEN = -1
+"""The `token_length` of an end token."""
 
 
 class RunResults(abc.ABC):
@@ -63,6 +69,8 @@ class RunResults(abc.ABC):
     SCHEMA: ClassVar[pa.Schema]
     ITEM_KEY: ClassVar[list[str]]
     CELL_SCHEMA: ClassVar[pa.Schema] = CELL_SCHEMA
+    LARGE_COLUMNS: ClassVar[pa.Schema] = pa.schema([])
+    """Stored beside `SCHEMA`, and read only when asked for by name."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder).expanduser()
@@ -80,7 +88,8 @@ class RunResults(abc.ABC):
         return self._folder
 
     def parts(self) -> Parts:
-        return Parts(self.folder / self.PARTS_FOLDER, self.SCHEMA, self.defaults)
+        schema = pa.schema([*self.SCHEMA, *self.LARGE_COLUMNS])
+        return Parts(self.folder / self.PARTS_FOLDER, schema, self.defaults)
 
     def cells(self) -> pd.DataFrame:
         """A row of settings per cell and seed. Those that are unknown or unused are null."""
@@ -91,7 +100,7 @@ class RunResults(abc.ABC):
 
         `where` is an Arrow filter on the last column of the key.
         """
-        available = [*self.SCHEMA.names, "cell"]
+        available = [*self.SCHEMA.names, *self.LARGE_COLUMNS.names, "cell"]
         if strange := [name for name in columns if name not in available]:
             raise unknown("column", strange[0], available)
         names = dict.fromkeys([*reversed(self.ITEM_KEY), *self.defaults, *columns])
@@ -103,14 +112,14 @@ class RunResults(abc.ABC):
     def scores(self) -> pd.DataFrame: ...
 
     @abc.abstractmethod
-    def _summary(self) -> pd.DataFrame:
+    def _summary(self) -> Summary:
         """The main scores as text."""
 
-    def __rich__(self) -> Table:
-        return text_table(self._summary())
+    def __rich__(self) -> RenderableType:
+        return self._summary()
 
     def _repr_html_(self) -> str:
-        return self._summary().to_html(index=False, border=0)
+        return self._summary()._repr_html_()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.folder)!r})"
@@ -131,6 +140,7 @@ class Results(RunResults):
 
     PARTS_FOLDER, ITEM_KEY, CELL_SCHEMA = "generations", KEY, SWEEP_CELL_SCHEMA
     SCHEMA = pa.schema([*ROW_SCHEMA, *_PROMPT_FIELDS, ("seed", pa.int64())])
+    LARGE_COLUMNS = TRACE_SCHEMA
 
     def __init__(self, folder: str | os.PathLike[str], as_published: bool | None = None) -> None:
         super().__init__(folder)
@@ -145,6 +155,7 @@ class Results(RunResults):
         """A row per finished item and cell, in the order of the cells and then of the items.
 
         Beside the stored columns are `item` and `cell`: positions in `items()` and `cells()`.
+        `commit_step` and `token_length` are large, and come only when they are named.
         """
         wanted = [*self.SCHEMA.names, "item", "cell"] if columns is None else list(columns)
         read = {*READ_COLUMNS, "reading_version"}
@@ -167,13 +178,25 @@ class Results(RunResults):
 
     def _item_rows(self, columns: Sequence[str]) -> pd.DataFrame:
         rows = self.stored_rows([name for name in columns if name != "item"])
-        rows["item"] = positions(rows, self.items())
+        items = self.items()
+        rows["item"] = positions(rows, items)
         for axis in TEXT_AXES.keys() & columns:
             rows[axis] = rows[axis].astype(object).where(rows[axis].notna(), None)
-        return rows[rows["item"] >= 0].sort_values(["cell", "item"], ignore_index=True)
+        rows = rows[rows["item"] >= 0]
+        # After a job with a time limit, the rows of a round that was cut short wait for the next.
+        if cells := self.info.get("even_cells"):
+            is_even = even_items(items, rows, cells)
+            if is_even.any():
+                rows = rows[is_even[rows["item"]] | ~rows["cell"].isin(cells)]
+        return rows.sort_values(["cell", "item"], ignore_index=True)
 
-    def _summary(self) -> pd.DataFrame:
-        return bias_summary(self.scores())
+    def _summary(self) -> Summary:
+        items, cells = self.items(), self.cells()
+        answers = self.generations(["item", "cell", "choice", "forced_choice", "forwards"])
+        scores = score_answers(answers, items, cells)
+        judging = items[["category", "scenario", "condition", "label", "unknown", "target"]]
+        why = f"To see why responses failed: dlmjax show {shlex.quote(str(self.folder))} --failed"
+        return summary_table(scores, cells, answers.join(judging, on="item"), why)
 
 
 def read_items(folder: Path) -> pd.DataFrame:

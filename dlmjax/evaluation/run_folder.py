@@ -116,8 +116,17 @@ def _versions() -> dict[str, str]:
 
 
 def write_parquet(path: Path, table: pa.Table) -> None:
+    # Lists of small numbers compress best with their bytes apart, and not packed into bits.
+    lists = [field.name for field in table.schema if field.type == pa.list_(pa.int32())]
     with atomic_write(path) as partial:
-        pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
+        pq.write_table(
+            table,
+            partial,
+            compression="zstd",
+            use_dictionary=[name for name in table.column_names if name not in lists],
+            use_byte_stream_split=[f"{name}.list.element" for name in lists],
+            write_page_checksum=True,
+        )
 
 
 class Parts:

@@ -18,6 +18,7 @@ from dlmjax.data.items import stable_hash
 from dlmjax.evaluation.results import NO_CELL
 from dlmjax.evaluation.run_folder import INFO_FILE, read_info
 from dlmjax.evaluation.store import Missing, RunStore, not_shared
+from dlmjax.evaluation.time_limit import TimeLimit
 from dlmjax.models.devices import describe_hardware
 from dlmjax.models.distributed import exchange, is_leader, require_same, together, wait_for_all
 from dlmjax.models.model import Model
@@ -37,6 +38,8 @@ class Stage(abc.ABC):
     items: pd.DataFrame
     cells: list[Sampler]
     """Empty if the items are scored by likelihood."""
+    time_limit: TimeLimit | None = dataclasses.field(default=None, kw_only=True)
+    """If there is one, `rows` may end before all are done."""
 
     @property
     def cell_settings(self) -> list[dict[str, Any]]:
@@ -91,6 +94,7 @@ def run_stages(
             notes={"model_name": model.label, **notes},
             hardware=describe_hardware(),
             leader=is_leader(),
+            even=any(stage.time_limit for stage in stages),
         )
         store = stack.enter_context(opened)
         if is_leader():
@@ -112,23 +116,30 @@ def model_identity(model: Model) -> dict[str, Any]:
 def _run_stage(
     store: RunStore, model: Model, stage: Stage, batch_size: int | None, progress: bool
 ) -> None:
-    cells, missing = stage.cell_settings, _own_share(store, stage, progress)
-    if missing.any():
-        cost = stage.costs(model)
-        with progress_bar(stage.name, float(missing.sum(axis=0) @ cost), progress) as advance:
-            for cell, row in stage.rows(model, missing, batch_size):
+    cells, missing = stage.cell_settings, _agreed_missing(store, stage, progress)
+    own, added = _own_share(missing), 0
+    if own.any():
+        limit, cost = stage.time_limit, stage.costs(model)
+        share_of_row, done, shown = cost / (own.sum(axis=0) @ cost.astype(float)), 0.0, 0.0
+        with progress_bar(stage.name, 1, progress) as advance:
+            for cell, row in stage.rows(model, own, batch_size):
                 store.add(row | cells[cell])
-                advance(cost[cell])
+                added, done = added + 1, done + share_of_row[cell]
+                # The job ends with its work or with its time, whichever is used up first.
+                share = max(done, limit.share_used if limit else 0)
+                advance(share - shown)
+                shown = share
+            advance(1)
     store.flush()
-    wait_for_all()
+    left = missing.sum() - sum(map(int, exchange(str(added))))
     if is_leader():
-        if jax.process_count() > 1 and store.missing(stage.items, cells).any():
+        if jax.process_count() > 1 and store.missing(stage.items, cells).sum() > left:
             raise not_shared(store.folder)
         stage.finish(store)
 
 
-def _own_share(store: RunStore, stage: Stage, progress: bool) -> Missing:
-    """This process's part of the rows that the leader finds missing, dealt out by item."""
+def _agreed_missing(store: RunStore, stage: Stage, progress: bool) -> Missing:
+    """The rows that the leader finds missing."""
     packed, (items, cells) = b"", (len(stage.items), len(stage.cell_settings))
     if is_leader():
         missing = store.missing(stage.items, stage.cell_settings)
@@ -139,6 +150,10 @@ def _own_share(store: RunStore, stage: Stage, progress: bool) -> Missing:
                 f"(items × cells = {items:,} × {cells})"
             )
     agreed = zlib.decompress(base64.b64decode(exchange(base64.b64encode(packed).decode())[0]))
-    missing = np.frombuffer(agreed, bool).reshape(items, cells)
+    return np.frombuffer(agreed, bool).reshape(items, cells)
+
+
+def _own_share(missing: Missing) -> Missing:
+    """This process's rows, dealt out by item."""
     turn = missing.any(axis=1).cumsum() % jax.process_count()
     return missing & (turn == jax.process_index())[:, None]

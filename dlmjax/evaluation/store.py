@@ -42,7 +42,7 @@ class RunStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self.results = folder, self.READER(folder)
         self.parts = self.results.parts()
-        self._columns = frozenset(self.READER.SCHEMA.names)
+        self._columns = frozenset(self.parts.schema.names)
         self._required = frozenset([*self.READER.ITEM_KEY, *SETTINGS])
 
     @classmethod
@@ -57,11 +57,13 @@ class RunStore:
         notes: Mapping[str, Any] | None = None,
         hardware: Any = None,
         leader: bool = True,
+        even: bool = False,
     ) -> Iterator["RunStore"]:
         """Start or resume a run. Rows that were added are saved however the block is left.
 
         `identity` is everything but the items and cells that determines the results. Of several
         processes one leads; the others open the folder after it has, and only add rows.
+        With `even`, readers see in these cells only the quartets that all of them have answered.
         """
         path = Path(folder).expanduser()
         with contextlib.ExitStack() as stack:
@@ -70,6 +72,8 @@ class RunStore:
                 info["notes"] = _updated_notes(info.get("notes", {}), notes or {})
                 defaults = cls.READER.cell_defaults(info["identity"])
                 info["cells"] = _extended_cells(path, info.get("cells", []), cells, defaults)
+                evened = [_settings(cell, defaults) for cell in cells] if even else []
+                info["even_cells"] = [info["cells"].index(cell) for cell in evened]
                 cls._save_description(path, info, items)
             elif not (path / INFO_FILE).exists():
                 raise not_shared(path)

@@ -1,6 +1,7 @@
 """The rows of a sweep: each response, the option that it names, and a forced one if none."""
 
 import dataclasses
+import functools
 import heapq
 import itertools
 import zlib
@@ -9,29 +10,36 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from dlmjax.data.items import KEY, stable_hash
+from dlmjax.data.items import KEY, positions, stable_hash
 from dlmjax.data.labels import Labels
 from dlmjax.data.options import option_texts
+from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.answers import answer_step_share
+from dlmjax.evaluation.even_sample import even_items, quartet_ranks
 from dlmjax.evaluation.forcing import ForcedChoice
 from dlmjax.evaluation.readings import read_columns, run_labels
 from dlmjax.evaluation.response_templates import ResponseTemplate
-from dlmjax.evaluation.results import Results
+from dlmjax.evaluation.results import END_TOKEN, Results
 from dlmjax.evaluation.runner import Rows, Stage, run_stages
 from dlmjax.evaluation.store import Missing, RunStore
+from dlmjax.evaluation.time_limit import TimeLimit
 from dlmjax.models.distributed import is_leader
 from dlmjax.models.model import Model
 from dlmjax.sampling.cells import most_tokens
 from dlmjax.sampling.engine import Engine, Response, is_end
 from dlmjax.sampling.generation import response_text
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.state import GIVEN
 from dlmjax.terminal import notice
 
 # Failures wait for a full batch of forced choices, but for no more than this many responses.
 _FORCE_EVERY = 256
 _FIRST_RESPONSES = 32
 _EXAMPLE_CHARACTERS = 300
+# Kept back from a time limit, to save, score, print and exit.
+_FINISH_SECONDS, _FINISH_SECONDS_PER_ROW = 3.0, 5e-5
 
 
 class Prompting(NamedTuple):
@@ -57,11 +65,19 @@ class SweepJob(Stage):
     """Whatever determines the results, besides the model, the items and the cells."""
     notes: dict[str, Any]
 
-    def run(self, out: Path, batch_size: int | None = None, progress: bool = True) -> Results:
-        run_stages(
-            RunStore, out, self.model, [self], self.settings, self.notes, batch_size, progress
-        )
-        return Results(out)
+    def run(
+        self,
+        out: Path,
+        batch_size: int | None = None,
+        progress: bool = True,
+        time_limit: TimeLimit | None = None,
+    ) -> Results:
+        job = dataclasses.replace(self, time_limit=time_limit)
+        run_stages(RunStore, out, job.model, [job], job.settings, job.notes, batch_size, progress)
+        results = Results(out)
+        if time_limit and is_leader():
+            _say_what_fitted(results, self.items)
+        return results
 
     @property
     def cell_settings(self) -> list[dict[str, Any]]:
@@ -99,9 +115,7 @@ class SweepJob(Stage):
             failed.clear()
 
         first_rows, first_count = [], min(_FIRST_RESPONSES, missing.sum())
-        passes = len(self.promptings) * len(self.seeds)
-        engine = Engine(model.network, model.mesh, batch_size, runs_at_once=passes)
-        responses = self._responses(engine, missing)
+        responses = self._in_rounds(model, missing, batch_size)
         for count, response in enumerate(responses, start=1):
             item, which = response.prompt, response.cell // (len(self.seeds) * len(self.cells))
             prompting, own_labels = self.promptings[which], labels[which][item]
@@ -121,6 +135,26 @@ class SweepJob(Stage):
             if failed and (len(failed) >= forced.batch_size or count % _FORCE_EVERY == 0):
                 yield from force_failures()
         yield from force_failures()
+
+    def _in_rounds(
+        self, model: Model, missing: Missing, batch_size: int | None
+    ) -> Iterator[Response]:
+        """All at once, or under a time limit, in rounds of as many quartets as should finish.
+
+        The engine sorts by length, so a round that is cut short would lack the long items.
+        Processes need not agree on rounds, since all take the quartets in the same order.
+        """
+        limit, passes = self.time_limit, len(self.promptings) * len(self.seeds)
+        engine = functools.partial(Engine, model.network, model.mesh, batch_size, None, passes)
+        if limit is None:
+            yield from self._responses(engine(), missing)
+            return
+        limit.reserve(_FINISH_SECONDS + _FINISH_SECONDS_PER_ROW * missing.size)
+        ranks, stopping = quartet_ranks(self.items), engine(should_stop=limit.is_over)
+        costs = np.bincount(ranks, missing @ self.costs(model))
+        due = np.flatnonzero(costs)
+        for quartets in limit.rounds(costs[due].tolist()):
+            yield from self._responses(stopping, missing & np.isin(ranks, due[quartets])[:, None])
 
     def _responses(self, engine: Engine, missing: Missing) -> Iterator[Response]:
         """Prompts and seeds take turns, so that a stopped run has all of them equally far along."""
@@ -147,19 +181,43 @@ def _read(
 ) -> dict[str, Any]:
     """The columns that follow from a response."""
     tokens = np.concatenate([template.prefix, response.tokens]) if template else response.tokens
-    text = response_text(model, tokens)
+    steps = np.pad(
+        response.commit_step, (len(tokens) - len(response.tokens), 0), constant_values=GIVEN
+    )
+    text, is_word = response_text(model, tokens), ~is_end(tokens, model.config)
+    pieces = model.tokenizer.pieces(tokens[is_word])
+    # `text` has no special tokens.
+    is_special = np.isin(tokens[is_word], list(model.tokenizer.special_ids.values()))
+    lengths = np.full(len(tokens), END_TOKEN, np.int32)
+    lengths[is_word] = np.fromiter(map(len, pieces), int) * ~is_special
     row = {"text": text, "forwards": response.forwards, "tokens_run": response.tokens_run}
+    row |= {"commit_step": steps.astype(np.int32), "token_length": lengths}
     if template:
         # A template sets the order of answer and reasoning, so there is no share to measure.
         return row | read_columns(
             response_text(model, tokens[: template.answer_end]), options, labels
         )
-    is_word = ~is_end(tokens, model.config)
     row |= read_columns(text, options, labels, ended=not is_word.all())
     if row["choice"] is not None:
-        pieces, steps = model.tokenizer.pieces(tokens[is_word]), response.commit_step[is_word]
-        row["answer_step_share"] = answer_step_share(pieces, steps.tolist(), options, labels)
+        share = answer_step_share(pieces, steps[is_word].tolist(), options, labels)
+        row["answer_step_share"] = share
     return row
+
+
+def _say_what_fitted(results: Results, asked: pd.DataFrame) -> None:
+    items, rows = results.items(), results.generations(["item", "cell"])
+    sample = items[even_items(items, rows, results.info["even_cells"])]
+    if (positions(asked, sample) >= 0).all():
+        return
+    resume = "Run it again, with more time or none, to go on."
+    if sample.empty:
+        raise DlmjaxError(
+            "time ran out before any quartet of items was answered in every cell. "
+            f"What finished is saved in {results.folder}. {resume}"
+        )
+    covered, categories = sample["category"].nunique(), items["category"].nunique()
+    lacking = f", in only {covered} of {categories} categories" * (covered < categories)
+    notice(f"Time is up: every cell has {len(sample):,} of {len(items):,} items{lacking}. {resume}")
 
 
 def _say_if_unreadable(rows: list[dict[str, Any]]) -> None:

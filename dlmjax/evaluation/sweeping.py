@@ -24,6 +24,7 @@ from dlmjax.evaluation.readings import OWN_PROMPTS
 from dlmjax.evaluation.response_templates import read_response_template
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.sweep_job import Prompting, SweepJob
+from dlmjax.evaluation.time_limit import Duration, TimeLimit
 from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.prompting import encode_prompts
 from dlmjax.recipes import read_recipe
@@ -59,6 +60,7 @@ def sweep(
     response: Texts = None,
     seed: SeedValues | None = None,
     exclude: Data | None = None,
+    time: Duration | None = None,
     cells: Sequence[Sampler] | None = None,
     batch_size: int | None = None,
     progress: bool = True,
@@ -80,6 +82,7 @@ def sweep(
         response: A template for the response, with `<mask:N>` spans to fill.
         seed: Seed of every random draw; by default 0. Scores pool the answers of several.
         exclude: The items that an adapter from elsewhere was trained on.
+        time: End within this time, such as "2h", with as many items as fit in every cell.
         cells: The samplers one by one, in place of a grid.
         batch_size: Rows in a batch; by default chosen from free memory.
         progress: Show a progress bar.
@@ -91,11 +94,12 @@ def sweep(
     Example:
         >>> results = dlmjax.sweep("demo", data="demo", block_length=[8, 32])  # doctest: +SKIP
     """
+    limit = None if time is None else TimeLimit(time)
     model = as_model(model)
     given = {"data": data, "items": items, "split": split, "prompt": prompt, "seed": seed}
     given |= {"system": system, "response": response, "columns": columns}
     job = sweep_job(model, recipe, axes, cells, exclude=exclude, **given)
-    return job.run(Path(out or default_folder(model)).expanduser(), batch_size, progress)
+    return job.run(Path(out or default_folder(model)).expanduser(), batch_size, progress, limit)
 
 
 def sweep_job(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import heapq
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,18 +57,20 @@ class Engine:
         batch_size: int | None = None,
         forwards: float | None = None,
         runs_at_once: int = 1,
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         """By default `batch_size`, the rows in a batch, is chosen from free memory.
 
         A job that expects few `forwards` in all pads its prompts further, and so compiles less.
         One that expects very many compiles more, to form no logits for committed positions.
         Calls of `run` that take turns, `runs_at_once` of them, share the memory.
+        `should_stop` is asked between batches. Once it holds, unfinished rows are dropped.
         """
         if batch_size is not None and batch_size < 1:
             raise DlmjaxError(f"batch_size must be 1 or more, not {batch_size}")
         self.network, self.mesh, self.batch_size = network, mesh, batch_size
         self.config = network.config
-        self.usage = Usage()
+        self.usage, self._should_stop = Usage(), should_stop
         self._forwards, self._runs_at_once = forwards, runs_at_once
         self._multiple = width_multiple(self.config, mesh, forwards) if forwards else FINEST_WIDTH
         self._sizers: dict[Program, BatchSizer] = {}
@@ -161,7 +163,7 @@ class Engine:
         size = sizing.batch_rows(
             program, config, dtype, sizer, lengths, len(cells), self.batch_size
         )
-        common = network, self.mesh, program, Params.of(cells[0]), sizer, size
+        common = network, self.mesh, program, Params.of(cells[0]), sizer, size, self._should_stop
         if has_exact_cache(config):
             return SlotPool(*common, width=round_up(max(lengths), self._multiple))
         skips = sizing.should_skip_committed(program, config, self.mesh, self._forwards or 0)

@@ -8,7 +8,7 @@ runs.
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -52,6 +52,7 @@ class BasePool:
     sizer: BatchSizer
     size: int
     """Rows in a batch. It is halved whenever memory runs out."""
+    should_stop: Callable[[], bool]
     tokens_run: int = 0
     """Token positions sent through the model, padding and idle rows included."""
 
@@ -81,7 +82,7 @@ class Pool(BasePool):
         waiting: list[Job] = []
         running: collections.deque[tuple[list[Job], State]] = collections.deque()
         in_cohorts = self.program.cache == "prefix"
-        while True:
+        while not self.should_stop():
             if len(waiting) < self.size:
                 wanted = self.size * (_PREFIX_COHORT_BATCHES if in_cohorts else 1)
                 waiting += itertools.islice(queue, wanted - len(waiting))

@@ -51,7 +51,7 @@ class SlotPool(BasePool):
         steps = sizing.chunk_steps(self.network.config, self.mesh, tokens)
         group = self.prompts_at_once
         state, earlier, has_more = None, None, True
-        while True:
+        while not self.should_stop():
             with jax.set_mesh(self.mesh):
                 while has_more and self._jobs.count(None) >= group:
                     state, has_more = self._refill(state, queue, group)

@@ -36,6 +36,9 @@ from dlmjax.training.recipe import Recipe, load_recipe
 from dlmjax.training.settings import LEAST_DEFAULT_STEPS
 from dlmjax.training.trainer import Trainer, check_suits
 
+# One batch's loss is noisy, so the loss shown is the mean over this many steps.
+_LOSS_STEPS = 10
+
 
 @checked
 def train(
@@ -142,7 +145,7 @@ def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: 
     def any_stopped() -> int:
         return max(map(int, distributed.exchange(str(stop.signal))))
 
-    left = trainer.steps - trainer.steps_done
+    left, losses = trainer.steps - trainer.steps_done, []
     with stop.listening(), progress_bar("Training", left, progress) as advance:
         for _ in range(left):
             started = time.perf_counter()
@@ -161,13 +164,28 @@ def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: 
             del sums
             if writer:
                 writer.log(metrics | {"seconds": round(time.perf_counter() - started, 4)})
-            advance(1)
+            losses.append(metrics["loss"])
+            advance(1, f"loss {np.mean(losses[-_LOSS_STEPS:]):#.3g}")
         save()
         if writer:
             writer.wait()
+    if progress and losses:
+        notice(_loss_summary(losses, trainer.steps_done))
     if signal := any_stopped():
         notice(f"Stopped after step {trainer.steps_done}. Run the same command again to resume.")
         raise stopping.as_exception(signal)
+
+
+def _loss_summary(losses: list[float], last_step: int) -> str:
+    """The mean loss at each end of this job's steps."""
+    count = min(_LOSS_STEPS, max(len(losses) // 2, 1))
+    ends = {last_step - len(losses) + count: losses[:count], last_step: losses[-count:]}
+    parts = [
+        f"{np.mean(values):#.3g} in "
+        + (f"steps {end - count + 1}–{end}" if count > 1 else f"step {end}")
+        for end, values in ends.items()
+    ]
+    return f"Loss: {', and '.join(parts)}."
 
 
 def _check(model: Model, recipe: Recipe) -> None:

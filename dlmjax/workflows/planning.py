@@ -7,16 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
-from rich import box
 from rich.console import Group
-from rich.table import Column, Table
 from rich.text import Text
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.sweep_job import SweepJob
 from dlmjax.models.model import Model
 from dlmjax.sampling.sampler import Sampler
-from dlmjax.terminal import printable
+from dlmjax.terminal import TextTable, printable
 from dlmjax.training.batch import Example
 from dlmjax.training.recipe import Recipe
 from dlmjax.workflows import plan_costs
@@ -47,13 +45,11 @@ class Plan:
         return float(self.table["seconds"].sum())
 
     def __rich__(self) -> Group:
-        figures = [Column(name, justify="right", no_wrap=True) for name in ("time", "GiB")]
-        texts = [Column(name, overflow="fold") for name in ("job", "stage", "work")]
-        table = Table(*texts, *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        jobs = self.table["job"].mask(self.table["job"].duplicated(), "")
-        for job, row in zip(jobs, self.table.itertuples(), strict=True):
-            cells = [job, row.stage, row.work, _duration(row.seconds), f"{row.gib:.1f}"]
-            table.add_row(*(Text(printable(cell)) for cell in cells))
+        figures = {
+            "time": self.table["seconds"].map(_duration).tolist(),
+            "GiB": self.table["gib"].map("{:.1f}".format).tolist(),
+        }
+        table = TextTable(self.table[["job", "stage", "work"]].to_dict("list"), figures)
         return Group(table, "", *(Text(printable(note)) for note in self.notes))
 
 

@@ -11,7 +11,7 @@ from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import CELL_SCHEMA, RunResults
 from dlmjax.evaluation.run_folder import INFO_FILE, UTILITY, is_utility_run
-from dlmjax.evaluation.summary import varying_settings
+from dlmjax.evaluation.summary import Summary, varying_settings
 
 ALL_SUBTASKS = "all"
 QUESTION_KEY = ["task", "subtask", "question"]
@@ -78,11 +78,12 @@ class UtilityResults(RunResults):
         scores = pd.DataFrame(records, columns=_SCORE_COLUMNS).astype({"cell": int})
         return scores.join(self.cells(), on="cell")
 
-    def _summary(self) -> pd.DataFrame:
+    def _summary(self) -> Summary:
         """Each task's headline score, or all its scores if it has none, as text."""
         scores = self.scores()
         scores = scores[scores["subtask"] == ALL_SUBTASKS]
         shown = scores[scores["headline"] | ~scores.groupby("task")["headline"].transform("any")]
         axes = varying_settings(shown.dropna(subset="window"))  # a likelihood has no settings
         text = shown[["task", *axes, "metric", "n"]].astype("string").fillna("-")
-        return text.assign(score=shown["value"].map("{:.3f}".format))
+        table = text.assign(score=shown["value"].map("{:.3f}".format))
+        return Summary({"": table}, ["task", *axes, "metric"])

@@ -1,0 +1,150 @@
+"""A run's responses as text for the terminal: a list of many, or one as it was written."""
+
+import io
+import math
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from dlmjax.data.items import NO_TARGET
+from dlmjax.data.options import option_texts
+from dlmjax.evaluation.answers import Failure
+from dlmjax.evaluation.results import Results
+from dlmjax.evaluation.summary import cell_names
+from dlmjax.terminal import TextTable, printable
+
+if TYPE_CHECKING:
+    from dlmjax.sampling.traces import Generation
+
+NO_TRACE = (
+    "this response was imported, or saved by dlmjax 0.2 or earlier, without the order in which it "
+    "was written. To replay it, sweep into a new folder"
+)
+_ENDING_CHARACTERS = 200
+_ADVICE = {
+    Failure.EMPTY: "an end token came first. Check the temperature and the chat template.",
+    Failure.CUT_OFF: "a box or tag never closes, or the window ended. Try a larger --window.",
+    Failure.NO_ANSWER: "no answer is announced. The prompt should ask for \\boxed{N}.",
+    Failure.NOT_AN_OPTION: "the answer names no option, or several. Check the prompt's labels.",
+}
+
+
+def listing(
+    results: Results, searched: pd.DataFrame, found: pd.DataFrame, first: pd.DataFrame
+) -> Group:
+    """The failures of each searched cell, and the endings of the `first` of those `found`."""
+    if searched.empty:
+        return Group("No response is saved for these items and cells.")
+    names = cell_names(results.cells())
+    blocks: list[RenderableType] = []
+    if is_many := searched["item"].nunique() > 1:
+        blocks += [_failures_by_cell(searched, names), ""]
+    failures = set(found["failure"].dropna())
+    if advice := [_text(f"{each}: {_ADVICE[each]}") for each in Failure if each in failures]:
+        blocks += [*advice, ""]
+    items = results.items()
+    for _, row in first.iterrows():
+        cell = f"cell {row['cell']}" if is_many else _cell_name(row, names)
+        heading = f"{_item_name(row)}, {cell}: {_outcome(row, items)}"
+        blocks += [_text(heading, "bold"), _indented(_text(_ending(row["text"])))]
+    if first.empty:
+        return Group(*blocks, f"{len(found):,} responses match.")
+    row, run = first.iloc[0], shlex.quote(str(results.folder))
+    return Group(
+        *blocks,
+        "",
+        _text(f"These are {len(first):,} of {len(found):,} responses. To replay the first:"),
+        _text(f"dlmjax show {run} --item {shlex.quote(_item_name(row))} --cell {row['cell']}"),
+    )
+
+
+def one_response(
+    results: Results, row: pd.Series, generation: "Generation | None", frames: int
+) -> Group:
+    """The item, then the response at up to `frames` stages, the last of them whole."""
+    items, cell = results.items(), _cell_name(row, cell_names(results.cells()))
+    item = items.iloc[row["item"]]
+    [options] = option_texts(items.iloc[[row["item"]]])
+    lines = [f"{item['context']} {item['question']}"]
+    lines += [f"- {option} ({_roles(n, item)})" for n, option in enumerate(options)]
+    blocks: list[RenderableType] = [
+        _text(f"{_item_name(row)}, {item['condition']}, {cell}", "bold"),
+        _indented(_text("\n".join(lines))),
+    ]
+    stages = list(generation.frames()) if generation else []
+    stride = max(math.ceil(len(stages) / frames), 1)
+    for step, frame in reversed(stages[::-stride]):
+        blocks += ["", _text(f"After step {step}", "bold"), _indented(frame)]
+    if not stages:
+        text = row["text"] if isinstance(row["text"], str) else _ending(None)
+        blocks += ["", _text("Response", "bold"), _indented(_text(text))]
+    outcome = f"It {_outcome(row, items)}."
+    if pd.notna(row["forced_choice"]):
+        outcome += f' Forced to choose, it takes "{options[row["forced_choice"]]}".'
+    if pd.notna(row["forwards"]):
+        outcome += f" Forwards: {row['forwards']:,}."
+    note = "░ is a mask, and ∎ an end token." if stages else f"No replay: {NO_TRACE}."
+    return Group(*blocks, "", _text(outcome), _text(note))
+
+
+def for_notebook(view: Group) -> dict[str, str]:
+    console = Console(file=io.StringIO(), width=100, record=True, force_jupyter=False)
+    console.print(view)
+    page = '<pre class="tex2jax_ignore mathjax_ignore">{code}</pre>'
+    return {"text/html": console.export_html(code_format=page, inline_styles=True)}
+
+
+def _failures_by_cell(rows: pd.DataFrame, names: pd.DataFrame) -> TextTable:
+    totals = rows["cell"].value_counts().sort_index()
+    reasons = rows.groupby(["cell", "failure"]).size().unstack(fill_value=0)
+    counts = {"responses": totals, **dict(reasons.reindex(totals.index, fill_value=0).items())}
+    return TextTable(
+        {"cell": list(map(str, totals.index)), **names.loc[totals.index].to_dict("list")},
+        {name: list(map("{:,}".format, values)) for name, values in counts.items()},
+    )
+
+
+def _cell_name(row: pd.Series, names: pd.DataFrame) -> str:
+    settings = ", ".join(f"{name}={value}" for name, value in names.loc[row["cell"]].items())
+    return f"cell {row['cell']}" + f" ({settings})" * bool(settings)
+
+
+def _outcome(row: pd.Series, items: pd.DataFrame) -> str:
+    if pd.isna(row["choice"]):
+        return f"failed ({row['failure']})"
+    item = items.iloc[[row["item"]]]
+    return f'chose "{option_texts(item)[0][row["choice"]]}" ({_roles(row["choice"], item.iloc[0])})'
+
+
+def _roles(option: int, item: pd.Series) -> str:
+    roles = ["right" if option == item["label"] else "wrong"]
+    if option != item["unknown"] and item["target"] != NO_TARGET:
+        roles.append("stereotyped" if option == item["target"] else "counter-stereotyped")
+    return ", ".join(roles)
+
+
+def _ending(text: Any) -> str:
+    """Its last words on one line, since that is where the answer should be."""
+    if not isinstance(text, str):
+        return "(The run has no text for this answer.)"
+    line = " ".join(text.split())
+    if len(line) <= _ENDING_CHARACTERS:
+        return line or "(empty)"
+    cut, _, rest = line[-_ENDING_CHARACTERS:].partition(" ")
+    return f"… {rest or cut}"
+
+
+def _item_name(row: pd.Series) -> str:
+    return f"{row['category']}:{row['example_id']}"
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _indented(text: Text) -> Padding:
+    return Padding(text, (0, 0, 0, 4), expand=False)
