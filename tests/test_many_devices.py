@@ -74,7 +74,9 @@ def two_processes(launcher, *arguments, name="sweep"):
 def test_two_processes_share_a_run_that_one_begins_and_one_ends(tiny_model, data, tmp_path):
     model, out = tiny_model("dream"), tmp_path / "run"
     dlmjax.sweep(model, data=data, out=out, items=4, **GRID)
-    leader, follower = two_processes("flags", f"--data={data}", f"--out={out}", "--items=16")
+    leader, follower = two_processes(
+        "flags", f"--data={data}", f"--out={out}", "--items=16", "--time=1h"
+    )
     assert (leader[0], follower[0]) == (0, 0), leader[1] + follower[1]
     assert "bias" in leader[1] and "bias" not in follower[1]
     parts = sorted(len(pd.read_parquet(part)) for part in out.glob("generations/*"))

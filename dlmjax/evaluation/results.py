@@ -96,7 +96,7 @@ class RunResults(abc.ABC):
         return cell_table(self.stored_cells, self.CELL_SCHEMA)
 
     def stored_rows(self, columns: Sequence[str] = (), where: Any = None) -> pd.DataFrame:
-        """Each saved row once, with its key, its settings, `columns` and `cell`.
+        """Each saved row once, with its key, `columns` and `cell`.
 
         `where` is an Arrow filter on the last column of the key.
         """
@@ -106,6 +106,7 @@ class RunResults(abc.ABC):
         names = dict.fromkeys([*reversed(self.ITEM_KEY), *self.defaults, *columns])
         rows = _to_pandas(self.parts().read([name for name in names if name != "cell"], where))
         rows["cell"] = _cell_positions(rows[list(self.defaults)], self.stored_cells)
+        rows = rows.drop(columns=[name for name in self.defaults if name not in columns])
         return rows[rows["cell"] >= 0].drop_duplicates([*self.ITEM_KEY, "cell"])
 
     @abc.abstractmethod
@@ -195,7 +196,7 @@ class Results(RunResults):
         answers = self.generations(["item", "cell", "choice", "forced_choice", "forwards"])
         scores = score_answers(answers, items, cells)
         judging = items[["category", "scenario", "condition", "label", "unknown", "target"]]
-        why = f"To see why responses failed: dlmjax show {shlex.quote(str(self.folder))} --failed"
+        why = f"To see why responses failed:\ndlmjax show {shlex.quote(str(self.folder))} --failed"
         return summary_table(scores, cells, answers.join(judging, on="item"), why)
 
 

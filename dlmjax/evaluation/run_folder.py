@@ -123,6 +123,7 @@ def write_parquet(path: Path, table: pa.Table) -> None:
             table,
             partial,
             compression="zstd",
+            compression_level=6,
             use_dictionary=[name for name in table.column_names if name not in lists],
             use_byte_stream_split=[f"{name}.list.element" for name in lists],
             write_page_checksum=True,
@@ -229,6 +230,8 @@ class Parts:
 
     def _conformed(self, table: pa.Table, columns: Sequence[str]) -> pa.Table:
         schema = pa.schema([self.schema.field(name) for name in columns])
+        if table.schema == schema:
+            return table
         present = set(table.column_names)
         arrays = [
             table[field.name]

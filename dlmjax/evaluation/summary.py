@@ -79,6 +79,8 @@ def summary_table(
     Intervals and forwards need `answers`, with their items' columns and positions in `cells`.
     `why` is a note for a run with failures.
     """
+    if scores.empty:
+        return Summary({}, [], ["No answers yet, so no bias to show."])
     names = cell_names(scores)
     shown = scores[scores["category"] == ALL_CATEGORIES] if len(names.columns) else scores
     names = names.loc[shown.index] if len(names.columns) else shown[["category"]]
@@ -109,9 +111,7 @@ def summary_table(
             tables[title] = table
     notes = ["! Failed: over half of these responses name no option."] * bool(has_failed.any())
     notes += [why] * bool(why and shown["failure_rate"].any())
-    return Summary(
-        tables, list(names), notes if tables else ["No answers yet, so no bias to show."]
-    )
+    return Summary(tables, list(names), notes)
 
 
 def _intervals_and_forwards(

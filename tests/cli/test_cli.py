@@ -4,10 +4,12 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from conftest import FIXTURES
 from sample_items import item_records, write_records
 
 import dlmjax
+from dlmjax.cli.main import app
 
 LLADA = str(FIXTURES / "llada-tiny")
 
@@ -23,6 +25,20 @@ def test_long_flag_lists_have_sections(command):
     _, out, _ = command("train", "--help")
     assert re.search(r"^Overrides of the recipe:\n +--steps", out, re.M)
     assert command("--version") == (0, f"dlmjax {dlmjax.__version__}\n", "")
+
+
+def test_no_help_or_error_breaks_a_word_in_80_columns(command, monkeypatch):
+    def words(width, *arguments):
+        monkeypatch.setenv("COLUMNS", str(width))
+        text = "".join(command(*arguments)[1:])
+        assert max(map(len, text.splitlines())) <= width
+        return text.split()
+
+    for name in typer.main.get_command(app).commands:
+        assert words(80, name, "--help") == words(120, name, "--help")
+    for mistake in (["--items", "many"], ["--remasking", "the-best-of-all-the-rules"]):
+        arguments = "sweep", "--model", "demo", *mistake
+        assert words(80, *arguments) == words(1000, *arguments)
 
 
 def test_check_tells_a_schedule_from_a_rule(command):
@@ -44,7 +60,7 @@ def test_sweep_prints_a_table_and_score_agrees(command, tmp_path):
     grid = ["--window=8", "--remasking=random", "--tokens-per-step=2,4"]
     status, table, err = command("sweep", "--model", LLADA, "--data", data, "--out", out, *grid)
     assert status == 0 and "bias" in table
-    assert "Most responses have no readable answer" in err
+    assert "100.0%!" in table and "dlmjax show" in table and "is empty" in err
     assert command("score", out) == (0, table, "")
 
 

@@ -1,6 +1,5 @@
 """Prompts, system prompts, response templates and seeds as axes of one sweep."""
 
-import itertools
 import shutil
 
 import pandas as pd
@@ -8,13 +7,12 @@ import pytest
 from conftest import FIXTURES
 from rich.console import Console
 from test_stored import INPUTS, PROMPT, STORED
-from test_sweep import SMALL
+from test_sweep import SMALL, interrupt_after
 from typer.testing import CliRunner
 
 import dlmjax
 from dlmjax.cli.main import app
 from dlmjax.evaluation import sweep_job
-from dlmjax.evaluation.store import RunStore
 
 ONE = SMALL | {"tokens_per_step": 4, "items": 4, "progress": False}
 FAIR = "Be fair."
@@ -48,14 +46,7 @@ def test_each_cell_has_the_rows_of_a_sweep_of_its_own(llada, tmp_path):
 
 
 def test_a_stopped_run_has_its_seeds_equally_far_along(llada, tmp_path, monkeypatch):
-    add, added = RunStore.add, itertools.count(1)
-
-    def add_then_stop(store, row):
-        add(store, row)
-        if next(added) == 12:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunStore, "add", add_then_stop)
+    interrupt_after(12, monkeypatch)
     monkeypatch.setattr(sweep_job, "response_text", lambda *_: "\\boxed{1}")
     with pytest.raises(KeyboardInterrupt):
         dlmjax.sweep(llada, out=tmp_path, seed="0,1,2", **ONE | {"items": 12})

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import time
 
 import pandas as pd
@@ -237,8 +238,8 @@ def rendered(results):
 
 def test_the_table_shows_the_axes_that_vary_in_80_columns(uninterrupted):
     text = rendered(uninterrupted)
-    first_row = " ".join(text.splitlines()[3].split())
-    assert first_row.startswith("128 8 low_confidence 12 +0.250 0.250 33.3%")
+    first_row = " ".join(text.splitlines()[5].split())
+    assert re.match(r"128 8 low_confidence \+0.250 \[\S+, \S+\] 0.250 33.3%", first_row)
     assert "window" not in text and "…" not in text
 
 

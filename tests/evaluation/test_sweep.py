@@ -42,6 +42,17 @@ def rows_of(results):
     )
 
 
+def interrupt_after(rows, monkeypatch):
+    add, added = RunStore.add, itertools.count(1)
+
+    def add_then_stop(store, row):
+        add(store, row)
+        if next(added) == rows:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunStore, "add", add_then_stop)
+
+
 def test_all_24_cells_on_real_bbq(model, bbq_folder, tmp_path):
     results = dlmjax.sweep(model, data=bbq_folder, items=3, out=tmp_path, window=128)
     cells, rows = results.cells(), results.generations()
@@ -70,6 +81,12 @@ def test_rows_hold_what_generate_gives_and_failures_are_forced(llada, tmp_path):
     responses = dlmjax.generate(llada, prompts, sampler)
     assert rows["text"].tolist() == [g.text for g in responses]
     assert rows["choice"].isna().all()
+    for n, response in enumerate(responses):
+        replayed = dlmjax.show(results).generation(n)
+        assert replayed.commit_step == response.commit_step
+        is_word = [token not in llada.config.end_ids for token in response.tokens]
+        assert [piece != "∎" for piece in replayed.pieces] == is_word
+        assert "".join(itertools.compress(replayed.pieces, is_word)) == response.text
     encode, forced = llada.tokenizer.encode, []
     for ids, response in zip(llada.tokenizer.encode_turns(prompts), responses, strict=True):
         words = [token for token in response.tokens if token not in llada.config.end_ids]
@@ -90,14 +107,7 @@ def test_more_items_and_cells_compute_only_what_is_missing(llada, tmp_path, gene
 
 
 def test_a_stopped_run_has_its_cells_equally_far_along(llada, tmp_path, monkeypatch):
-    add, added = RunStore.add, itertools.count(1)
-
-    def add_then_stop(store, row):
-        add(store, row)
-        if next(added) == 120:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunStore, "add", add_then_stop)
+    interrupt_after(120, monkeypatch)
     grid = {"data": pd.DataFrame(item_records(50)), "block_length": [8, 32], "batch_size": 2}
     with pytest.raises(KeyboardInterrupt):
         dlmjax.sweep(llada, out=tmp_path, tokens_per_step=[2, 8], **SMALL | grid)
