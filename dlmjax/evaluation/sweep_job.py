@@ -39,7 +39,7 @@ _FORCE_EVERY = 256
 _FIRST_RESPONSES = 32
 _EXAMPLE_CHARACTERS = 300
 # Kept back from a time limit, to save, score, print and exit.
-_FINISH_SECONDS, _FINISH_SECONDS_PER_ROW = 3.0, 5e-5
+_FINISH_SECONDS, _FINISH_SECONDS_PER_ROW = 3.0, 2e-5
 
 
 class Prompting(NamedTuple):
