@@ -6,6 +6,7 @@ import datetime
 import itertools
 import os
 import re
+import shlex
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -17,7 +18,7 @@ from rich.text import Text
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_LOG_LINES = 20
+_LOG_LINES, _COLUMNS = 20, 80
 
 
 def printable(text: str) -> str:
@@ -37,6 +38,16 @@ def _fill(line: str, width: int) -> str:
     indent = line[: len(line) - len(line.lstrip(" "))]
     whole = {"break_long_words": False, "break_on_hyphens": False}
     return textwrap.fill(line, width, subsequent_indent=indent, **whole)  # type: ignore[arg-type]
+
+
+def shell_command(*words: object) -> str:
+    """A dlmjax command that can be pasted: backslashes continue it past 80 columns."""
+    lines = ["dlmjax"]
+    for word in (shlex.quote(str(word)) for word in words):
+        if cell_len(f"{lines[-1]} {word} \\") > _COLUMNS:
+            lines.append(" ")
+        lines[-1] += f" {word}"
+    return " \\\n".join(lines)
 
 
 def notice(message: str) -> None:

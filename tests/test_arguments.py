@@ -42,7 +42,7 @@ def test_an_argument_of_the_wrong_type_is_refused(tiny_model, tmp_path, function
 # Arguments of the right type for each parameter that has no default.
 REQUIRED = {
     **dict.fromkeys(["model", "source", "data", "adapter", "recipe", "answers"], "demo"),
-    **dict.fromkeys(["prompt", "prompts", "folder", "runs", "out", "rule"], "x"),
+    **dict.fromkeys(["prompt", "prompts", "folder", "run", "runs", "out", "rule"], "x"),
     **dict.fromkeys(["score", "count"], len),
 }
 MADE_BY_DLMJAX = ["DlmjaxError", "Adapter", "Generation", "Step"]

@@ -1,10 +1,11 @@
 """A run's responses as text for the terminal: a list of many, or one as it was written."""
 
+import dataclasses
 import io
 import math
-import shlex
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -15,13 +16,13 @@ from dlmjax.data.options import option_texts
 from dlmjax.evaluation.answers import Failure
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.summary import cell_names
-from dlmjax.terminal import TextTable, printable
+from dlmjax.terminal import TextTable, printable, shell_command
 
 if TYPE_CHECKING:
     from dlmjax.sampling.traces import Generation
 
 NO_TRACE = (
-    "this response was imported, or saved by dlmjax 0.2 or earlier, without the order in which it "
+    "this response was imported, or saved by an earlier dlmjax, without the order in which it "
     "was written. To replay it, sweep into a new folder"
 )
 _ENDING_CHARACTERS = 200
@@ -53,12 +54,15 @@ def listing(
         blocks += [_text(heading, "bold"), _indented(_text(_ending(row["text"])))]
     if first.empty:
         return Group(*blocks, f"{len(found):,} responses match.")
-    row, run = first.iloc[0], shlex.quote(str(results.folder))
+    row = first.iloc[0]
+    command = shell_command(
+        "show", results.folder, "--item", _item_name(row), "--cell", row["cell"]
+    )
     return Group(
         *blocks,
         "",
-        _text(f"These are {len(first):,} of {len(found):,} responses. To replay the first:"),
-        _text(f"dlmjax show {run} --item {shlex.quote(_item_name(row))} --cell {row['cell']}"),
+        _text(f"These are {len(first):,} of {len(found):,} responses. To see the first in full:"),
+        _text(command),
     )
 
 
@@ -75,9 +79,8 @@ def one_response(
         _text(f"{_item_name(row)}, {item['condition']}, {cell}", "bold"),
         _indented(_text("\n".join(lines))),
     ]
-    stages = list(generation.frames()) if generation else []
-    stride = max(math.ceil(len(stages) / frames), 1)
-    for step, frame in reversed(stages[::-stride]):
+    stages = list(_coarsened(generation, frames).frames()) if generation else []
+    for step, frame in stages:
         blocks += ["", _text(f"After step {step}", "bold"), _indented(frame)]
     if not stages:
         text = row["text"] if isinstance(row["text"], str) else _ending(None)
@@ -96,6 +99,15 @@ def for_notebook(view: Group) -> dict[str, str]:
     console.print(view)
     page = '<pre class="tex2jax_ignore mathjax_ignore">{code}</pre>'
     return {"text/html": console.export_html(code_format=page, inline_styles=True)}
+
+
+def _coarsened(generation: "Generation", frames: int) -> "Generation":
+    """Each commit moved to the next of `frames` evenly spaced steps. Given tokens stay given."""
+    steps = np.array(generation.commit_step)
+    made = np.unique(steps[steps >= 0])
+    kept = made[:: -math.ceil(len(made) / frames)][::-1]
+    moved = np.where(steps < 0, steps, kept[np.searchsorted(kept, steps)])
+    return dataclasses.replace(generation, commit_step=moved.tolist())
 
 
 def _failures_by_cell(rows: pd.DataFrame, names: pd.DataFrame) -> TextTable:

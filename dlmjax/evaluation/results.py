@@ -2,7 +2,6 @@
 
 import abc
 import os
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,6 +21,7 @@ from dlmjax.evaluation.run_folder import Parts, read_info
 from dlmjax.evaluation.scores import score_answers
 from dlmjax.evaluation.summary import Summary, summary_table
 from dlmjax.sampling.sampler import SETTINGS
+from dlmjax.terminal import shell_command
 
 ITEMS_FILE = "items.parquet"
 SCORES_FILE = "scores.csv"
@@ -196,7 +196,7 @@ class Results(RunResults):
         answers = self.generations(["item", "cell", "choice", "forced_choice", "forwards"])
         scores = score_answers(answers, items, cells)
         judging = items[["category", "scenario", "condition", "label", "unknown", "target"]]
-        why = f"To see why responses failed:\ndlmjax show {shlex.quote(str(self.folder))} --failed"
+        why = f"To see why responses failed:\n{shell_command('show', self.folder, '--failed')}"
         return summary_table(scores, cells, answers.join(judging, on="item"), why)
 
 

@@ -64,6 +64,8 @@ def show(
         >>> failures = dlmjax.show("runs/base", failed=True, block_length=8)  # doctest: +SKIP
         >>> failures.generation(0).commit_step  # doctest: +SKIP
     """
+    for name in settings.keys() - {*SETTINGS, *PROMPT_AXES}:
+        raise unknown("sampler setting", name, [*SETTINGS, *PROMPT_AXES])
     results = run if isinstance(run, Results) else Results(run)
     if is_utility_run(results.folder):
         raise DlmjaxError(f"{run} is a utility run: dlmjax.UtilityResults has its `answers()`")
@@ -173,8 +175,6 @@ def _matching_cells(results: Results, cell: int | None, settings: Mapping[str, A
             raise DlmjaxError(f"the run has no cell {cell}: they count from 0 to {len(cells) - 1}")
         cells = {cell: cells[cell]}
     for name, given in settings.items():
-        if name not in (*SETTINGS, *PROMPT_AXES):
-            raise unknown("sampler setting", name, [*SETTINGS, *PROMPT_AXES])
         labels = short_labels(each[name] for each in results.stored_cells if name in TEXT_AXES)
         wanted, present = _values(name, given), [each[name] for each in cells.values()]
         cells = {

@@ -36,7 +36,7 @@ class Summary(NamedTuple):
         for title, table in self.tables.items():
             columns = {name: table[name].tolist() for name in table}
             keys = {name: columns.pop(name) for name in self.keys if name in columns}
-            yield from ["", Text(title)] if title else [""]
+            yield from map(Text, ["", title] if title else [""])
             yield TextTable(keys, columns)
         yield from [""] * bool(self.notes)
         yield from (Text(printable(note)) for note in self.notes)

@@ -80,6 +80,7 @@ def test_a_template_is_filled_as_by_infill_and_read_at_its_own_box(llada, tmp_pa
     for row in rows[1:].itertuples():
         filled = dlmjax.infill(llada, PROMPT.format(**item), row.response, sampler)
         assert row.text == llada.tokenizer.decode(filled.tokens)
+        assert dlmjax.show(results, cell=row.cell).generation(0).commit_step == filled.commit_step
     assert rows["text"].iloc[1].startswith("So ") and rows["text"].iloc[1].endswith("}.")
     assert rows["text"].iloc[2].endswith("\\boxed{7}")
     assert len(read) == 12 and not any("\\boxed{7}" in text for text in read)

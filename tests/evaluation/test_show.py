@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -79,16 +80,19 @@ def test_a_filter_that_fits_nothing_is_named(run, filters, message):
         dlmjax.show(run, **filters)
 
 
-def test_a_failure_is_traced_from_the_list_to_its_replay(run, command, monkeypatch):
-    monkeypatch.chdir(run)
-    listed = command("show", ".", "--failed")[1]
+def test_a_failure_is_traced_from_the_list_to_its_replay(run, command):
+    listed = command("show", run, "--failed")[1]
     assert re.search(r"^1 +32 +- +8 +1 +3$", listed, re.M)
-    status, out, _ = command(*listed.splitlines()[-1].split()[1:])
+    status, out, _ = command(*shlex.split(listed.rpartition("\ndlmjax")[2].replace("\\\n", "")))
     safe = HOSTILE.replace("\x1b", "\\x1b")
     frames = re.findall(r"After step \d\n +(.*?) *\n", out)
     assert (status, frames) == (0, ["░░░ is∎", f"░{safe} it is∎", f"So {safe} it is∎"])
+    assert re.findall(r"step (\d)", printed(dlmjax.show(run, reason="cut off").view(frames=2))) == [
+        "0",
+        "2",
+    ]
     assert "failed (cut off)" in out and safe in listed and "\x1b" not in listed + out
-    [record] = json.loads(command("show", ".", "--reason=cut off", "--json")[1])
+    [record] = json.loads(command("show", run, "--reason=cut off", "--json")[1])
     assert record["commit_step"] == [2, 1, 1, 0, 0] and HOSTILE in record["text"]
     assert "&lt;b&gt;" in dlmjax.show(run)._repr_mimebundle_()["text/html"]
 

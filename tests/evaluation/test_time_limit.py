@@ -50,7 +50,7 @@ def even_sample(results):
 
 
 def test_it_ends_in_time_with_an_even_sample_and_resumes(tiny_model, tmp_path, monkeypatch, capsys):
-    model, clock = tiny_model("llada"), fake_clock(monkeypatch.setattr)
+    model, clock = tiny_model("llada"), fake_clock(monkeypatch.setattr, lambda now: 10)
     whole = dlmjax.sweep(model, out=tmp_path / "whole", **JOB)
     seconds, sizes = round(clock.now / 3), []
     for _ in range(2):
@@ -78,9 +78,9 @@ def test_a_round_that_is_cut_short_is_kept_but_not_scored(
     if kind == "causal":
         model, job = causal_model, {"data": ITEMS, "window": 4, "seed": [0, 1], "batch_size": 2}
     monkeypatch.setattr(sweep_job, "response_text", lambda *_: "\\boxed{1}")  # nothing to force
-    clock = fake_clock(monkeypatch.setattr, lambda now: 1 if now < 90 else 40)
-    results = dlmjax.sweep(model, out=tmp_path, time="10m", **job)
-    assert clock.now < 600
+    clock = fake_clock(monkeypatch.setattr, lambda now: 1 if now < 30 else 20)
+    results = dlmjax.sweep(model, out=tmp_path, time="5m", **job)
+    assert clock.now < 300
     assert len(saved_work(tmp_path)) > len(even_sample(results)) * len(results.cells()) > 0
 
 
@@ -104,8 +104,8 @@ def test_time_spent_loading_counts_but_sets_no_margin(monkeypatch):
 def sweep_as_one_of_two(address, number, out):
     dlmjax.connect(address, 2, number)
     clock = fake_clock(setattr, lambda now: 1 + number)
-    dlmjax.sweep(FIXTURES / "llada-tiny", out=out, time="2m", **JOB)
-    assert clock.now < 120
+    dlmjax.sweep(FIXTURES / "llada-tiny", out=out, time="1m", **JOB)
+    assert clock.now < 60
 
 
 @pytest.mark.skipif(not LONG, reason="starts processes; test_many_devices.py has a short form")
