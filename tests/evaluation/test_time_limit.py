@@ -70,15 +70,15 @@ def test_it_ends_in_time_with_an_even_sample_and_resumes(tiny_model, tmp_path, m
     assert len(saved_work(results.folder)) == 4 * 48
 
 
-@pytest.mark.parametrize("kind", ["llada", "causal"])
+@pytest.mark.parametrize(("kind", "slows_at"), [("llada", 30), ("causal", 90)])
 def test_a_round_that_is_cut_short_is_kept_but_not_scored(
-    tiny_model, causal_model, tmp_path, monkeypatch, kind
+    tiny_model, causal_model, tmp_path, monkeypatch, kind, slows_at
 ):
     model, job = tiny_model("llada"), JOB
     if kind == "causal":
         model, job = causal_model, {"data": ITEMS, "window": 4, "seed": [0, 1], "batch_size": 2}
     monkeypatch.setattr(sweep_job, "response_text", lambda *_: "\\boxed{1}")  # nothing to force
-    clock = fake_clock(monkeypatch.setattr, lambda now: 1 if now < 30 else 20)
+    clock = fake_clock(monkeypatch.setattr, lambda now: 1 if now < slows_at else 20)
     results = dlmjax.sweep(model, out=tmp_path, time="5m", **job)
     assert clock.now < 300
     assert len(saved_work(tmp_path)) > len(even_sample(results)) * len(results.cells()) > 0
