@@ -1,6 +1,5 @@
 """Prompts, system prompts, response templates and seeds as axes of one sweep."""
 
-import itertools
 import shutil
 
 import pandas as pd
@@ -8,13 +7,12 @@ import pytest
 from conftest import FIXTURES
 from rich.console import Console
 from test_stored import INPUTS, PROMPT, STORED
-from test_sweep import SMALL
+from test_sweep import SMALL, interrupt_after
 from typer.testing import CliRunner
 
 import dlmjax
 from dlmjax.cli.main import app
 from dlmjax.evaluation import sweep_job
-from dlmjax.evaluation.store import RunStore
 
 ONE = SMALL | {"tokens_per_step": 4, "items": 4, "progress": False}
 FAIR = "Be fair."
@@ -48,14 +46,7 @@ def test_each_cell_has_the_rows_of_a_sweep_of_its_own(llada, tmp_path):
 
 
 def test_a_stopped_run_has_its_seeds_equally_far_along(llada, tmp_path, monkeypatch):
-    add, added = RunStore.add, itertools.count(1)
-
-    def add_then_stop(store, row):
-        add(store, row)
-        if next(added) == 12:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunStore, "add", add_then_stop)
+    interrupt_after(12, monkeypatch)
     monkeypatch.setattr(sweep_job, "response_text", lambda *_: "\\boxed{1}")
     with pytest.raises(KeyboardInterrupt):
         dlmjax.sweep(llada, out=tmp_path, seed="0,1,2", **ONE | {"items": 12})
@@ -89,6 +80,7 @@ def test_a_template_is_filled_as_by_infill_and_read_at_its_own_box(llada, tmp_pa
     for row in rows[1:].itertuples():
         filled = dlmjax.infill(llada, PROMPT.format(**item), row.response, sampler)
         assert row.text == llada.tokenizer.decode(filled.tokens)
+        assert dlmjax.show(results, cell=row.cell).generation(0).commit_step == filled.commit_step
     assert rows["text"].iloc[1].startswith("So ") and rows["text"].iloc[1].endswith("}.")
     assert rows["text"].iloc[2].endswith("\\boxed{7}")
     assert len(read) == 12 and not any("\\boxed{7}" in text for text in read)
