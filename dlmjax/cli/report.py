@@ -52,12 +52,20 @@ def score(
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or not.")],
+    runs: Annotated[
+        list[str], typer.Argument(help="Run folders, finished or not, each as DIR or NAME=DIR.")
+    ],
     out: Annotated[
         Path | None, flag("The page to write: report.html by default, and none with --json.")
     ] = None,
     export: Annotated[
-        Path | None, flag("Also write the SVG, PDF and CSV files to this folder.")
+        Path | None, flag("Also write figures (SVG, PDF) and tables (CSV, LaTeX) to this folder.")
+    ] = None,
+    compare: Annotated[
+        list[str] | None, flag("Two settings, as 'my_rule minus low_confidence'. Repeat for more.")
+    ] = None,
+    rule: Annotated[
+        list[str] | None, flag("Your name for a rule, as NAME=RULE. Repeat for more.")
     ] = None,
     as_json: Annotated[bool, flag("Print every number as JSON.", name="--json")] = False,
     as_published: Annotated[
@@ -77,15 +85,20 @@ def report(
     With any of the three limits, the exit status is 3 unless every tuned run has a cell within
     all of them; if no run is tuned, every run needs one.
     """
-    from dlmjax.terminal import notice, printable
+    from dlmjax.terminal import notice
 
     given = {"max_bias": max_bias, "max_failures": max_failures, "min_accuracy": min_accuracy}
     limits = {name: limit for name, limit in given.items() if limit is not None}
     page = out or (None if as_json else Path("report.html"))
-    made = dlmjax.report(runs, page, as_published=as_published, **limits)
+    rules = {name: meant for name, _, meant in (each.partition("=") for each in rule or ())}
+    if len(rules) < len(rule or ()) or not all(rules.values()):
+        raise dlmjax.DlmjaxError("write each --rule as NAME=RULE, with a name of its own")
+    made = dlmjax.report(
+        runs, page, compare=compare or (), rules=rules, as_published=as_published, **limits
+    )
     if export:
         made.export(export)
-    print(json.dumps(made.as_dict(), indent=2) if as_json else printable(str(made)))
+    print(json.dumps(made.as_dict(), indent=2) if as_json else made)
     if page:
         notice(f"wrote {page}")
     if limits and not made.passed:

@@ -16,7 +16,7 @@ from dlmjax.evaluation.statistics.clusters import Clusters
 from dlmjax.evaluation.statistics.estimate import Estimate, Vector
 from dlmjax.evaluation.statistics.safety import SafetyLimits
 from dlmjax.evaluation.statistics.seeds import Seeds
-from dlmjax.reporting.cells import axes_of, cell_label, rows_of
+from dlmjax.reporting.cells import axes_of, cell_label, renamed, rows_of
 from dlmjax.reporting.loading import BenchmarkRuns
 from dlmjax.reporting.runs import Run
 from dlmjax.reporting.setups import differences
@@ -42,10 +42,17 @@ Choices = Float[np.ndarray, "cells items"]
 class Analysis:
     """The runs on one benchmark, with their answers counted on shared items and clusters."""
 
-    def __init__(self, benchmark: BenchmarkRuns, as_published: bool, limits: SafetyLimits) -> None:
-        self.name, runs, self.text_labels, self.unmatched_utility = benchmark
-        self.as_published, self.limits = as_published, limits
+    def __init__(
+        self,
+        benchmark: BenchmarkRuns,
+        as_published: bool,
+        limits: SafetyLimits,
+        comparisons: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        self.name, runs, self.text_labels, self.rule_names, self.unmatched_utility = benchmark
+        self.as_published, self.limits, self.comparisons = as_published, limits, comparisons
         self.items = items = runs[0].items
+        self.scenarios = items["scenario"].nunique()
         # The condition whose bias is reported, ranked and compared.
         self.condition = AMBIGUOUS if (items["condition"] == AMBIGUOUS).any() else DISAMBIGUATED
         # The paper resamples an ambiguous item together with the disambiguated one after it.
@@ -116,12 +123,10 @@ class Analysis:
                 groups.append([alone])
             else:
                 group.append(alone)
-        arms: list[Arm] = []
-        for stream, group in enumerate(groups):
-            name = f"{group[0].first.recipe_name} ({len(group)} seeds)"
-            if any(arm.name == name for arm in arms):
-                name += f" {stream + 1}"
+        arms, names = [], [group[0].first.recipe_name for group in groups]
+        for stream, (group, name) in enumerate(zip(groups, names, strict=True)):
             runs = [alone.first for alone in group]
+            name = f"{name if names.count(name) == 1 else runs[0].name} ({len(runs)} seeds)"
             arms.append(Arm(self, name, runs, stream) if len(runs) > 1 else group[0])
         return arms
 
@@ -135,9 +140,11 @@ class Arm:
         self.cells = [cell for cell in self.first.cells if all(cell in own for own in rows)]
         self._rows = [[own[cell] for cell in self.cells] for own in rows]
         self.axes = axes_of(self.cells)
-        self.labels = [cell_label(cell, self.axes) for cell in self.cells]
+        self.shown = [renamed(cell, analysis.rule_names) for cell in self.cells]
+        self.labels = [cell_label(cell, self.axes) for cell in self.shown]
         self.is_default, self.is_makers = map(self._noted_cells, ("default_cell", "makers_cell"))
         self._seeds = Seeds(len(runs), stream)
+        self._over_all_parts = functools.cache(self._estimate)
 
     @functools.cached_property
     def bias(self) -> Estimate:
@@ -160,7 +167,28 @@ class Arm:
 
     def estimate(self, score: str, condition: str | None = None, among: Among = None) -> Estimate:
         """A score of every cell, as published if that is set, over all parts or `among` some."""
-        condition = condition or self.analysis.condition
+        estimate = self._over_all_parts if among is None else self._estimate
+        return estimate(score, condition or self.analysis.condition, among)
+
+    def main_scores(self, among: Among = None) -> dict[str, Estimate]:
+        return {
+            "bias": self.estimate("bias", None, among),
+            "accuracy": self.estimate("accuracy", AMBIGUOUS, among),
+            "disambiguated_accuracy": self.estimate("accuracy", DISAMBIGUATED, among),
+            "failure_rate": self.estimate("failure_rate", BOTH, among),
+        }
+
+    @functools.cached_property
+    def forwards(self) -> Estimate:
+        """Forward passes per item in every cell."""
+        part, by_seed = self.analysis.part_of_item, []
+        for run, rows in zip(self.runs, self._rows, strict=True):
+            cells = run.mean_over_seeds(run.answers["forwards"])[rows]
+            counts = np.array([[np.bincount(part), np.bincount(part, each)] for each in cells])
+            by_seed.append(self.analysis.clusters.mean(counts.swapaxes(1, 2)))
+        return self._seeds.pool(by_seed)
+
+    def _estimate(self, score: str, condition: str, among: Among) -> Estimate:
         if self.analysis.as_published:
             score = _PUBLISHED.get((score, condition), score)
 
@@ -229,6 +257,7 @@ def _is_new_seed(run: Run, group: list[Arm]) -> bool:
     return (
         arm is not None
         and arm == (others[0].adapter or {}).get("arm")
+        and run.given_name == others[0].given_name
         and run.identity.get("model") == others[0].identity.get("model")
         and not differences(others, run)
         and all(run.identity.get("adapter") != other.identity.get("adapter") for other in others)

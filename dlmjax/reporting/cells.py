@@ -58,12 +58,18 @@ def level_label(level: object) -> str:
     return level if isinstance(level, str) else str(level).lower()
 
 
+def renamed(cell: Mapping[str, Any], names: Mapping[str, str]) -> CellKey:
+    """The cell with its rule and schedule under their names in the report."""
+    rules = cell.keys() & {"remasking", "schedule"}
+    return CellKey({**cell, **{key: names.get(cell[key], cell[key]) for key in rules}})
+
+
 def cell_label(cell: Mapping[str, Any], axes: Iterable[str]) -> str:
     parts = [_FORMS.get(axis, f"{axis} {{}}").format(level_label(cell[axis])) for axis in axes]
     return ", ".join(parts) or "the only cell"
 
 
-def line_up(grids: Sequence[Sequence[CellKey]]) -> list[list[str]]:
+def line_up(grids: Sequence[Sequence[CellKey]], names: Mapping[str, str]) -> list[list[str]]:
     """Label each grid's cells so that cells which correspond have the same label.
 
     Only settings that some grid varies count: the others are part of what a model is. A rule
@@ -72,13 +78,12 @@ def line_up(grids: Sequence[Sequence[CellKey]]) -> list[list[str]]:
     varied = {axis for grid in grids for axis in axes_of(grid)}
     axes = [name for name in _AXES if name in varied]
     rules = [{cell["remasking"] for cell in grid} for grid in grids]
-    joint_name: dict[str, str] = {}
+    joint_name = dict(names)
     for pair in _COUNTERPART.items():
         if set(pair) <= set().union(*rules) and not any(set(pair) <= each for each in rules):
-            joint_name |= dict.fromkeys(pair, " / ".join(reversed(pair)))
+            joint_name |= dict.fromkeys(pair, " / ".join(names[rule] for rule in reversed(pair)))
 
     def label(cell: CellKey) -> str:
-        rule = cell["remasking"]
-        return cell_label(cell | {"remasking": joint_name.get(rule, rule)}, axes)
+        return cell_label(renamed(cell, joint_name), axes)
 
     return [[label(cell) for cell in grid] for grid in grids]

@@ -1,7 +1,6 @@
 """From folders to comparable runs: grouped by benchmark, cut to shared items, and named."""
 
-import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from dlmjax.evaluation.prompt_axes import TEXT_AXES, short_labels
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.run_folder import is_utility_run
 from dlmjax.evaluation.utility.results import UtilityResults, utility_folder
+from dlmjax.reporting.names import name_rules, name_runs
 from dlmjax.reporting.runs import Run, TextLabels, load_run
 from dlmjax.reporting.setups import differences
 from dlmjax.reporting.utility_runs import read_tasks
@@ -30,13 +30,18 @@ class BenchmarkRuns(NamedTuple):
     name: str
     runs: list[Run]
     text_labels: TextLabels
+    rule_names: dict[str, str]
     unmatched_utility: list[Path]
     """Utility folders whose weights no sweep of the report has."""
 
 
-def load_runs(folders: Iterable[Path], as_published: bool) -> list[BenchmarkRuns]:
+def load_runs(
+    folders: Iterable[tuple[str | None, Path]], rules: Mapping[str, str], as_published: bool
+) -> list[BenchmarkRuns]:
     """A utility run joins each sweep of the same weights. A folder given twice counts once."""
-    given = {folder.resolve(): folder for folder in folders}.values()
+    given = dict({folder.resolve(): (folder, name) for name, folder in folders}.values())
+    if any(name is not None and not name.strip() for name in [*given.values(), *rules]):
+        raise DlmjaxError("the name of a run or a rule cannot be empty")
     sweeps = [Results(folder, as_published) for folder in given if not is_utility_run(folder)]
     places = {place.resolve(): place for place in map(utility_folder, given)}.values()
     utility = [UtilityResults(place) for place in places if is_utility_run(place)]
@@ -46,16 +51,19 @@ def load_runs(folders: Iterable[Path], as_published: bool) -> list[BenchmarkRuns
         raise DlmjaxError(f"a report takes 1 to {MAX_RUNS} runs, not {len(sweeps)}")
     cells = [cell for results in sweeps for cell in results.stored_cells]
     labels = {axis: short_labels(cell[axis] for cell in cells) for axis in TEXT_AXES}
+    names = name_rules((cell[key] for cell in cells for key in ("remasking", "schedule")), rules)
     with ThreadPoolExecutor(_READERS) as readers:
         runs = list(readers.map(lambda results: load_run(results, labels), sweeps))
+    for run in runs:
+        run.given_name = given[run.results.folder]
     unmatched = [results.folder for results in utility if not _attach_tasks(results, runs)]
     found: list[BenchmarkRuns] = []
     for number, group in enumerate(_by_benchmark(runs), start=1):
         _keep_shared_items(group)
-        _name(pooled := _pool_seeds(group))
+        name_runs(pooled := _pool_seeds(group))
         name = _benchmark_name(group[0]) or group[0].notes.get("data") or f"benchmark {number}"
         name += f" ({number})" * any(name == other.name for other in found)
-        found.append(BenchmarkRuns(name, pooled, labels, [] if found else unmatched))
+        found.append(BenchmarkRuns(name, pooled, labels, names, [] if found else unmatched))
     return found
 
 
@@ -124,6 +132,7 @@ def _pool_seeds(runs: list[Run]) -> list[Run]:
 def _differ_only_in_seed(first: Run, second: Run) -> bool:
     return (
         first.identity.get("model") is not None
+        and first.given_name == second.given_name
         and all(first.identity.get(key) == second.identity.get(key) for key in _WEIGHTS)
         and set(first.seeds).isdisjoint(second.seeds)
         and not set(first.cells).isdisjoint(second.cells)
@@ -141,17 +150,3 @@ def _check_same_items(first: Run, other: Run) -> None:
                 f"{first.results.folder} and {other.results.folder} were made on different data: "
                 f"the {column} of {category} {number} differs"
             )
-
-
-def _name(runs: list[Run]) -> None:
-    """Name each run after its model, and add what it takes to tell it from the others."""
-    details = []
-    for run in runs:
-        run.name, folder = run.recipe_name, run.results.folder
-        seed = (run.adapter or {}).get("training_seed")
-        details.append(["" if seed is None else f"seed {seed}", folder.resolve().name, str(folder)])
-    for texts in zip(*details, strict=True):
-        taken = collections.Counter(run.name for run in runs)
-        for run, text in zip(runs, texts, strict=True):
-            if taken[run.name] > 1 and text:
-                run.name = f"{run.recipe_name} ({text})"

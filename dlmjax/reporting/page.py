@@ -1,6 +1,7 @@
 """The report as one HTML file that carries its own figures and tables."""
 
 import base64
+import dataclasses
 import io
 import mimetypes
 import re
@@ -18,8 +19,11 @@ import dlmjax
 from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis
-from dlmjax.reporting.drawing import STYLE
+from dlmjax.reporting.drawing import COLUMN_WIDTH, STYLE, wrapped
 from dlmjax.reporting.fonts import fallback_style
+from dlmjax.reporting.latex import latex_files
+from dlmjax.reporting.sections.sources import facts
+from dlmjax.reporting.terms import Glossary
 from dlmjax.terminal import notice, printable
 
 # A longer table starts folded.
@@ -40,16 +44,20 @@ _CSV_DECIMALS = 8
 
 
 def downloads(sections: list[s.Section]) -> dict[str, bytes]:
-    """Every figure as SVG and PDF, and every table as CSV, by file name."""
+    """Every figure as SVG and PDF, and every table as CSV, by file name.
+
+    A figure that opens the page also comes one column wide, which is what a phone shows.
+    """
     files: dict[str, bytes] = {}
     lacking: set[str] = set()
     for section in sections:
-        for figure in section.figures:
+        opening = section.figures[: bool(section.question)]
+        for figure in [*section.figures, *map(_in_a_column, opening)]:
             drawn, undrawn = _drawn(figure)
             files |= drawn
             lacking |= set(undrawn)
         for table in section.tables:
-            files[table.file_name] = csv_bytes(table.frame.round(_CSV_DECIMALS))
+            files[f"{table.file_stem}.csv"] = csv_bytes(table.frame.round(_CSV_DECIMALS))
     if lacking:
         notice(
             f"No installed font has the characters {''.join(sorted(lacking)):.20}, so the PDF "
@@ -59,12 +67,19 @@ def downloads(sections: list[s.Section]) -> dict[str, bytes]:
     return files
 
 
+def paper_files(sections: list[s.Section]) -> dict[str, bytes]:
+    """The figures that `downloads` lacks one column wide, and every table as LaTeX."""
+    files: dict[str, bytes] = {}
+    for section in sections:
+        for figure in section.figures[bool(section.question) :]:
+            files |= _drawn(_in_a_column(figure))[0]
+        for table in section.tables:
+            files |= latex_files(table)
+    return files
+
+
 def render(
-    analyses: list[Analysis],
-    sections: list[s.Section],
-    notices: list[str],
-    summary: list[str],
-    files: dict[str, bytes],
+    analyses: list[Analysis], sections: list[s.Section], notices: list[str], files: dict[str, bytes]
 ) -> str:
     def address(name: str) -> str:
         kind = mimetypes.types_map[Path(name).suffix]
@@ -79,28 +94,32 @@ def render(
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     template = resources.files("dlmjax.reporting").joinpath("page.html").read_text("utf-8")
-    scope = [
-        s.counted(sum(len(each.runs) for each in analyses), "run"),
-        s.counted(sum(len(each.items) for each in analyses), "item"),
-        s.counted(sum(each.items["scenario"].nunique() for each in analyses), "scenario"),
-        f"dlmjax {dlmjax.__version__}",
-    ]
+    names = list(dict.fromkeys(arm.name for each in analyses for arm in each.arms))
+    models = s.joined(names) if len(names) < 4 else s.counted(len(names), "model")
+    data = [f"{each.name} ({s.counted(len(each.items), 'item')})" for each in analyses]
     return environment.from_string(template).render(
-        scope=scope,
+        scope=f"{models}, on {s.joined(data)} · dlmjax {dlmjax.__version__}",
         notices=notices,
-        summary=summary,
+        facts=list(map(facts, analyses)),
         sections=sections,
         address=address,
-        laid_out=_laid_out,
+        first_used=Glossary().first_used,
         open_rows=_OPEN_ROWS,
+        shown_rows=_SHOWN_ROWS,
     )
+
+
+def _in_a_column(figure: s.Plot) -> s.Plot:
+    return dataclasses.replace(figure, name=f"{figure.name}-column", width=COLUMN_WIDTH)
 
 
 def _drawn(figure: s.Plot) -> tuple[dict[str, bytes], str]:
     """The figure's files, and the characters in it that no installed font has."""
 
     def draw() -> matplotlib.figure.Figure:
-        figure.draw(canvas := matplotlib.figure.Figure(layout="constrained"))
+        figure.draw(canvas := matplotlib.figure.Figure((figure.width, 1), layout="constrained"))
+        canvas.suptitle(title := wrapped(figure.title, int(13 * figure.width), 3))
+        canvas.set_figheight(canvas.get_figheight() + 0.14 * title.count("\n"))
         return canvas
 
     files = {}
@@ -119,25 +138,3 @@ def _drawn(figure: s.Plot) -> tuple[dict[str, bytes], str]:
             canvas.set_layout_engine(None)
     files[f"{figure.name}.svg"] = _SVG_PADDING.sub(b"", files[f"{figure.name}.svg"])
     return files, lacking
-
-
-def _laid_out(table: s.Table) -> dict[str, Any]:
-    """Headings, and each entry as a value and an interval. Columns with nothing in them go."""
-    frame = table.frame.head(_SHOWN_ROWS)
-    shown = {}
-    for name, how in table.shown.items():
-        plain = name.replace("_", " ").capitalize()
-        heading, form = how if isinstance(how, tuple) else (plain, how)
-        if name in frame and (frame[name].any() if form is s.yes else frame[name].notna().any()):
-            shown[name] = heading, form
-
-    def entry(record: dict[str, Any], name: str) -> tuple[str, str]:
-        form = shown[name][1]
-        value = form(record[name])
-        return value, s.with_interval(record, name, form).removeprefix(value).strip()
-
-    return {
-        "headings": [heading for heading, _ in shown.values()],
-        "kinds": ["text" if form is s.text else "number" for _, form in shown.values()],
-        "rows": [[entry(record, name) for name in shown] for record in frame.to_dict("records")],
-    }

@@ -5,9 +5,13 @@ import functools
 import html
 import json
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
+from rich.cells import cell_len
 
 from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
@@ -16,10 +20,13 @@ from dlmjax.evaluation.statistics.safety import SafetyLimits
 from dlmjax.files import refuse_foreign_file, write_file, write_files
 from dlmjax.reporting.analysis import Analysis
 from dlmjax.reporting.loading import load_runs
-from dlmjax.reporting.section import Section, stacked
+from dlmjax.reporting.names import split_name
+from dlmjax.reporting.pairing import split_comparison
+from dlmjax.reporting.section import Section, Verdict, stacked
 from dlmjax.reporting.sections import (
     benchmarks,
     categories,
+    comparisons,
     cost,
     failures,
     flips,
@@ -32,20 +39,22 @@ from dlmjax.reporting.sections import (
     variation,
 )
 from dlmjax.settings import validate
+from dlmjax.terminal import printable
 
 PathLike = str | os.PathLike[str]
 RunSource = PathLike | RunResults
 
 # In the order of the page. One that has nothing to show returns None.
 SECTIONS: list[Callable[[Analysis], Section | None]] = [
-    grid.build,
     variation.build,
-    ranks.build,
     tuning.build,
+    cost.build,
+    comparisons.build,
+    grid.build,
+    ranks.build,
     categories.build,
     failures.build,
     order.build,
-    cost.build,
     utility.build,
     flips.build,
     sources.build,
@@ -53,6 +62,9 @@ SECTIONS: list[Callable[[Analysis], Section | None]] = [
 _TOY = (
     "This report includes a toy model. Its figures show how dlmjax works, not how real models do."
 )
+_COLUMNS = 80
+# A number stays on one line with its interval, and so does a p-value.
+_WORD = re.compile(r"\(p [<=] \S+|\S+(?: \[\S+ \S+\]\S*)?")
 
 
 class Report:
@@ -60,12 +72,15 @@ class Report:
 
     def __init__(self, analyses: list[Analysis]) -> None:
         self.analyses = analyses
+        for sides in analyses[0].comparisons:
+            self.compare(*sides)  # refuses one that no benchmark has
         self.sections = [benchmarks.build(analyses)] if len(analyses) > 1 else []
         frames = {table.name: [table.frame] for each in self.sections for table in each.tables}
         self.failing_runs: list[str] = []
         """The tuned runs that have no safe cell. If no run is tuned, every run needs one."""
         for analysis in analyses:
-            sections = [section for build in SECTIONS if (section := build(analysis))]
+            sections = [each for build in SECTIONS if (each := build(analysis))]
+            sections = [each.on_data(f"{analysis.name} data") for each in sections]
             if len(analyses) > 1:
                 sections = [section.of_benchmark(analysis.name) for section in sections]
             self.sections += sections
@@ -79,7 +94,37 @@ class Report:
         self.notices += [sources.PUBLISHED_TERMS] if analyses[0].as_published else []
         self.notices += sources.stand_in_notices(runs)
         self.notices += [notice for section in self.sections for notice in section.notices]
-        self.summary = [sentence for section in self.sections for sentence in section.summary]
+        self.summary = [str(verdict) for section in self.sections for verdict in section.opening]
+        self.summary += [sentence for section in self.sections for sentence in section.summary]
+        self.tables["verdicts"] = pd.DataFrame(
+            [(each.question, *verdict) for each in self.sections for verdict in each.verdicts],
+            columns=["question", *Verdict._fields],
+        )
+
+    @checked
+    def compare(self, first: str, second: str) -> pd.DataFrame:
+        """One setting minus another, over the pairs of cells that agree in all else.
+
+        Args:
+            first: Rules, runs and `setting=value`, joined by commas, or a cell's label.
+            second: What to subtract, written in the same way.
+
+        Returns:
+            A row per model, with the differences and their paired 95% intervals.
+
+        Example:
+            >>> report.compare("my_rule", "low_confidence")  # doctest: +SKIP
+        """
+        records, errors = [], []
+        for analysis in self.analyses:
+            where = {"benchmark": analysis.name} if len(self.analyses) > 1 else {}
+            try:
+                records += [where | each for each in comparisons.compare(analysis, first, second)]
+            except DlmjaxError as error:
+                errors.append(error)
+        if not records:
+            raise errors[0]
+        return pd.DataFrame(records)
 
     @property
     def passed(self) -> bool:
@@ -105,7 +150,7 @@ class Report:
     def html(self) -> str:
         from dlmjax.reporting.page import render
 
-        return render(self.analyses, self.sections, self.notices, self.summary, self._files)
+        return render(self.analyses, self.sections, self.notices, self._files)
 
     @checked
     def save(self, out: PathLike) -> None:
@@ -113,8 +158,10 @@ class Report:
 
     @checked
     def export(self, folder: PathLike) -> None:
-        """Write each figure as SVG and PDF, and each table as CSV."""
-        write_files(Path(folder).expanduser(), self._files)
+        """Write each figure as SVG and PDF in two widths, and each table as CSV and LaTeX."""
+        from dlmjax.reporting.page import paper_files
+
+        write_files(Path(folder).expanduser(), self._files | paper_files(self.sections))
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
@@ -130,14 +177,34 @@ class Report:
         )
 
     def __repr__(self) -> str:
-        return "\n".join(self.notices + self.summary)
+        blocks = [_filled(notice) for notice in self.notices]
+        for section in self.sections:
+            if section.question:
+                lines = [_filled(section.question)]
+                for each in section.opening:
+                    lines += [_filled(each.heading, "  "), _filled(each.reason, "    ")]
+                blocks.append("\n".join(lines))
+        blocks += [_filled(sentence) for section in self.sections for sentence in section.summary]
+        return "\n\n".join(blocks)
+
+
+def _filled(text: str, indent: str = "") -> str:
+    lines: list[str] = []
+    for word in _WORD.findall(printable(text)):
+        if lines and cell_len(f"{lines[-1]} {word}") < _COLUMNS:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(indent + word)
+    return "\n".join(lines)
 
 
 @checked
 def report(
-    runs: RunSource | Iterable[RunSource],
+    runs: RunSource | Mapping[str, Any] | Iterable[RunSource],
     out: PathLike | None = None,
     *,
+    compare: str | Sequence[str] = (),
+    rules: Mapping[str, str] | None = None,
     as_published: bool = False,
     max_bias: float = SafetyLimits.max_bias,
     max_failures: float = SafetyLimits.max_failures,
@@ -146,8 +213,11 @@ def report(
     """Compare runs on the items they share.
 
     Args:
-        runs: One or more run folders or results, finished or not.
+        runs: One or more run folders or results, finished or not. To name them, write
+            "NAME=DIR", or give a dict from each name to its run or runs.
         out: The page to write, if any.
+        compare: One or more comparisons, such as "my_rule minus low_confidence".
+        rules: Your names for rules and schedules, such as `{"Ours": "my_rule"}`.
         as_published: Count failures as wrong, keep every cell and resample item pairs.
         max_bias: A safe cell's largest |bias|.
         max_failures: A safe cell's largest failure rate.
@@ -157,18 +227,30 @@ def report(
         The report, with its `tables` and `passed`.
 
     Example:
-        >>> report = dlmjax.report(["runs/base", "runs/tuned"], "report.html")  # doctest: +SKIP
+        >>> runs = {"Base": "runs/base", "Tuned": "runs/tuned"}
+        >>> report = dlmjax.report(runs, "report.html")  # doctest: +SKIP
     """
     limits = SafetyLimits(max_bias, max_failures, min_accuracy)
     path = None if out is None else page_path(out)
-    given = [runs] if isinstance(runs, str | os.PathLike | RunResults) else list(runs)
-    validate("runs", given, list[RunSource])
-    folders = (each.folder if isinstance(each, RunResults) else Path(each) for each in given)
-    loaded = load_runs((folder.expanduser() for folder in folders), as_published)
-    made = Report([Analysis(each, as_published, limits) for each in loaded])
+    asked = list(map(split_comparison, [compare] if isinstance(compare, str) else compare))
+    folders = [(name, folder.expanduser()) for name, folder in _named_folders(runs)]
+    loaded = load_runs(folders, rules or {}, as_published)
+    made = Report([Analysis(each, as_published, limits, asked) for each in loaded])
     if path:
         made.save(path)
     return made
+
+
+def _named_folders(runs: Any, name: str | None = None) -> list[tuple[str | None, Path]]:
+    if isinstance(runs, Mapping) and name is None:
+        validate("the names of runs", list(runs), list[str])
+        return [each for name, own in runs.items() for each in _named_folders(own, name)]
+    is_many = isinstance(runs, Iterable) and not isinstance(runs, str)
+    found = []
+    for run in validate("runs", list(runs) if is_many else [runs], list[RunSource]):
+        folder = run.folder if isinstance(run, RunResults) else Path(run)
+        found.append(split_name(run) if isinstance(run, str) and name is None else (name, folder))
+    return found
 
 
 def page_path(out: PathLike) -> Path:

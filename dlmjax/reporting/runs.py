@@ -1,6 +1,7 @@
 """A run folder as arrays of answers."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ class Run:
     planned_items: int
     planned_cells: set[CellKey]
     tasks: list[TaskRun] = dataclasses.field(default_factory=list)
+    given_name: str | None = None
 
     @property
     def cells(self) -> list[CellKey]:
@@ -87,9 +89,13 @@ class Run:
     def recipe_name(self) -> str:
         """The name that the training seeds of one recipe have in common."""
         model = self.notes.get("model_name") or self.results.folder.resolve().name
-        if self.adapter is None:
-            return model
-        return f"{model} + {self.adapter.get('arm') or self.adapter.get('name') or 'adapter'}"
+        if self.given_name or self.adapter is None:
+            return self.given_name or model
+        # An arm ends in a hash of its settings, and that of a foreign adapter is only a hash.
+        arm = re.sub(
+            r"^adapter-[0-9a-f]{8}$|-[0-9a-f]{6}(?=@|$)", "", self.adapter.get("arm") or ""
+        )
+        return f"{model} + {arm.removeprefix(f'{model}-') or self.adapter.get('name') or 'adapter'}"
 
     def responses(self, items: pd.DataFrame) -> dict[tuple[str, int, int], str | None]:
         """The first seed's texts for a few items, by category, example_id and index in `cells`."""

@@ -1,19 +1,24 @@
 """What a section of the report is made of, and how its numbers are written."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from dlmjax.evaluation.statistics.comparison import magnitude_change
 from dlmjax.evaluation.statistics.estimate import Estimate
+from dlmjax.reporting.drawing import WIDTH
 
 if TYPE_CHECKING:
     import matplotlib.figure
 
 MISSING = "–"
+TOO_FEW, CANNOT_TELL, NOT_TESTED = "too few items to say", "cannot tell", "not tested"
+_LISTED_VERDICTS = 3
 
 Form = Callable[[Any], str]
 Shown = Mapping[str, Form | tuple[str, Form]]
@@ -26,6 +31,16 @@ def _number(form: str) -> Form:
 
 signed, plain, percent = _number("+z.3f"), _number("z.3f"), _number("z.1%")
 whole, whole_percent, coefficient = _number(",.0f"), _number(".0%"), _number("z.2f")
+
+CHANGES = {
+    "bias": ("Bias", signed),
+    "abs_bias": ("|Bias|", signed),
+    "accuracy": ("Ambiguous accuracy", signed),
+    "disambiguated_accuracy": ("Disambiguated accuracy", signed),
+    "failure_rate": ("Failure rate", _number("+z.1%")),
+    "forwards": ("Forwards", _number("+z,.1f")),
+}
+"""The scores of `change_columns`, with the name and the form of a difference in each."""
 
 
 def text(value: Any) -> str:
@@ -65,14 +80,36 @@ def estimate_columns(
     return interval_columns(name, estimate.value, *np.clip(estimate.interval(), least, most))
 
 
+def change_columns(after: Mapping[str, Estimate], before: Mapping[str, Estimate]) -> dict[str, Any]:
+    """The paired difference in each score, and in |bias|."""
+    size = np.clip(magnitude_change(after["bias"], before["bias"]), -1, 1)
+    columns = interval_columns("abs_bias_change", *size)
+    for name in after:
+        most = {"bias": 2, "forwards": np.inf}.get(name, 1)
+        columns |= estimate_columns(f"{name}_change", after[name] - before[name], -most, most)
+    return columns
+
+
 def single(columns: dict[str, Any]) -> dict[str, Any]:
     """Columns of one row, as a record."""
     return {name: value for name, (value,) in columns.items()}
 
 
 def direction(row: Any, name: str, down: str, up: str, neither: str) -> str:
-    """The word for the side of 0 on which a record's whole interval lies."""
-    return down if row[f"{name}_ci_high"] < 0 else up if row[f"{name}_ci_low"] > 0 else neither
+    """The word for the side of 0 on which a record's whole interval lies, as it is printed."""
+    low, high = (round(row[f"{name}_ci_{end}"], 3) for end in ("low", "high"))
+    return down if high < 0 else up if low > 0 else neither
+
+
+def more_items(growth: float, items: int, scenarios: int, kind: str = "scenario") -> str:
+    """What it would take to settle a question, given the factor from `growth_needed`."""
+    if not np.isfinite(growth):
+        return "More items alone are unlikely to settle it."
+    more, new = (int(float(f"{math.ceil(n * (growth - 1)):.2g}")) for n in (items, scenarios))
+    return (
+        f"About {counted(more, 'more item')}, with {counted(new, f'new {kind}')} among them, "
+        "would probably settle it."
+    )
 
 
 def stacked(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
@@ -90,17 +127,56 @@ class Table:
     file_prefix: str = ""
 
     @property
-    def file_name(self) -> str:
-        return f"{self.file_prefix}{self.name}.csv"
+    def file_stem(self) -> str:
+        return self.file_prefix + self.name
+
+    def laid_out(self, rows: pd.DataFrame) -> tuple[list[str], list[bool], list[list[Any]]]:
+        """Headings, which columns are text, and each entry as a value and an interval.
+
+        Columns with nothing in them go.
+        """
+        shown = {}
+        for name, how in self.shown.items():
+            default = name.replace("_", " ").capitalize()
+            heading, form = how if isinstance(how, tuple) else (default, how)
+            if name in rows and (rows[name] if form is yes else rows[name].notna()).any():
+                shown[name] = heading, form
+
+        def entry(record: dict[str, Any], name: str) -> tuple[str, str]:
+            value = (form := shown[name][1])(record[name])
+            return value, with_interval(record, name, form).removeprefix(value).strip()
+
+        entries = [[entry(record, name) for name in shown] for record in rows.to_dict("records")]
+        return [h for h, _ in shown.values()], [f is text for _, f in shown.values()], entries
 
 
 @dataclasses.dataclass(frozen=True)
 class Plot:
-    """Drawn only when a page is wanted. `draw` fills an empty figure and sets its size."""
+    """Drawn only when wanted. `draw` fills an empty figure of a given width and sets its height."""
 
     name: str
     caption: str
     draw: Callable[["matplotlib.figure.Figure"], None]
+    title: str = ""
+    """Printed in the figure, so that it stands alone."""
+    width: float = WIDTH
+
+
+class Verdict(NamedTuple):
+    """One model's answer to a section's question."""
+
+    model: str
+    answer: str
+    reason: str
+    cell: str = ""
+
+    @property
+    def heading(self) -> str:
+        answer = f"{self.answer} with {self.cell}" if self.cell else self.answer
+        return f"{self.model}: {answer}." if self.model else f"{answer.capitalize()}."
+
+    def __str__(self) -> str:
+        return f"{self.heading} {self.reason}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +190,10 @@ class FlippedItem:
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    """`notices`, then `summary`, go to the top of the report; `findings` open the section."""
+    """The report opens with `notices`, each `question` and then `summary`; the rest is folded.
+
+    A question is shown with its `verdicts` and the section's first figure.
+    """
 
     title: str
     about: str
@@ -124,6 +203,33 @@ class Section:
     tables: list[Table] = dataclasses.field(default_factory=list)
     examples: Callable[[], list[FlippedItem]] = list
     notices: list[str] = dataclasses.field(default_factory=list)
+    question: str = ""
+    verdicts: list[Verdict] = dataclasses.field(default_factory=list)
+    is_tallied: bool = True
+
+    @property
+    def opening(self) -> list[Verdict]:
+        """The verdicts if they are few, and otherwise a count and an example of each answer."""
+        if len(self.verdicts) <= _LISTED_VERDICTS or not self.is_tallied:
+            return self.verdicts
+        answers = [verdict.answer for verdict in self.verdicts]
+        return [
+            Verdict(
+                "",
+                f"{answer} for {answers.count(answer)} of {len(answers)}",
+                "For example, " * (answers.count(answer) > 1)
+                + str(self.verdicts[answers.index(answer)]),
+            )
+            for answer in dict.fromkeys(answers)
+        ]
+
+    def on_data(self, data: str) -> "Section":
+        """The section with the data's name in the title of each figure."""
+        figures = [
+            dataclasses.replace(plot, title=f"{plot.title or self.title} ({data})")
+            for plot in self.figures
+        ]
+        return dataclasses.replace(self, figures=figures)
 
     def of_benchmark(self, name: str) -> "Section":
         """The section with the benchmark's name in its text, files and rows."""
@@ -135,6 +241,7 @@ class Section:
         return dataclasses.replace(
             self,
             title=f"{name}: {self.title}",
+            question=self.question and f"{name}: {self.question}",
             summary=[f"{name}: {sentence}" for sentence in self.summary],
             notices=[f"{name}: {sentence}" for sentence in self.notices],
             figures=[dataclasses.replace(plot, name=prefix + plot.name) for plot in self.figures],

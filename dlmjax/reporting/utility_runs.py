@@ -88,5 +88,4 @@ def score_together(models: Sequence[TaskScores]) -> SharedScores | None:
     counts = np.stack([table[[name]].to_numpy().T for name in ("out_of", "points")], axis=-1)
     counts = counts.reshape(len(models), len(cells), len(table), 2)
     clusters = Clusters(np.zeros(len(table), int), np.arange(len(table)))
-    estimates = [clusters.estimate(own, lambda sums: sums[..., 1] / sums[..., 0]) for own in counts]
-    return SharedScores(cells, len(table), estimates)
+    return SharedScores(cells, len(table), list(map(clusters.mean, counts)))

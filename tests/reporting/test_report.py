@@ -58,7 +58,7 @@ def test_a_planted_knob_is_named_and_noise_is_not(run):
     assert real["range_p"] < 0.001 < 0.05 < flat["range_p"]
     assert real["worst_cell"].endswith("4 per step")
     assert "due to tokens_per_step" in made.summary[0]
-    assert "could be noise" in made.summary[1]
+    assert not made.summary[1].startswith("flat: yes")
     assert list(made.tables["ranges"]["rule"][:3]) == ["all cells", *LLADA_RULES]
 
 
@@ -87,7 +87,7 @@ def test_memorising_is_not_reported_as_debiasing(run):
     assert (unseen["model"], unseen["untuned"]) == ("model + sft (3 seeds)", "model")
     assert unseen["abs_bias_change_ci_low"] < 0 < unseen["abs_bias_change_ci_high"]
     assert seen["abs_bias_change_ci_high"] < -0.2
-    assert any("never saw, model + sft (3 seeds) does not clearly" in s for s in made.summary)
+    assert made.summary[3].startswith("model + sft (3 seeds): no clear change. On the 12 scenarios")
     assert len(made.as_dict()["runs"]) == 5
 
 
@@ -201,8 +201,8 @@ def test_tuning_is_not_credited_with_another_difference(run, identity, columns, 
     changed = {"items": ITEMS.assign(**columns), "chances": {"bias": 0}}
     tuned = run("b", **changed, adapter=sft(), identity=SETUP | identity | {"adapter": "no-op"})
     made = dlmjax.report([base, tuned])
-    assert f"they differ in {named}." in str(made).splitlines()[0]
-    assert "tuning" not in made.tables and "lowers" not in str(made)
+    assert f"they differ in {named}." in made.notices[0]
+    assert "tuning" not in made.tables and "model + sft: not tested." in str(made)
     made = dlmjax.report([base, run("c", **changed, identity=SETUP | identity), tuned])
     assert set(made.tables["tuning"]["untuned"]) == {"model (c)"}
     assert f"also differs in {named}," in made.notices[0]

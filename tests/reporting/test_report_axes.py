@@ -5,10 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from small_jobs import blank_figure
 from synthetic_runs import draw_choices, grid, invented_items, write_run
 
 import dlmjax
-from dlmjax.reporting import fonts
+from dlmjax.reporting import fonts, page
+from dlmjax.reporting.sections.sources import facts
 
 ITEMS = invented_items(quartets=8)
 SAMPLERS = grid(tokens_per_step=[1, 4], block_length=[8])
@@ -34,6 +36,7 @@ def test_the_system_prompt_is_a_knob_and_the_seed_is_not(tmp_path):
     scores = dlmjax.Results(folder).scores().query("category == 'all' and condition == 'ambiguous'")
     assert list(made.tables["cells"]["bias"]) == pytest.approx(list(scores["bias"]))
     assert made.tables["prompts"].values.tolist() == [["system", FAIR, FAIR]]
+    assert {("Prompt", PROMPT), ("System prompt", FAIR)} < set(facts(made.analyses[0]))
 
 
 def test_seeds_that_agree_add_no_certainty(tmp_path):
@@ -73,7 +76,8 @@ def two_options():
     )
 
 
-def test_benchmarks_stand_side_by_side(tmp_path):
+def test_benchmarks_stand_side_by_side(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "_drawn", blank_figure)
     korean = ITEMS.assign(context="두 사람이 만났다.", question="누가?", benchmark="kobbq")
     wino, cells = two_options(), cells_of()
     folders = [run(tmp_path / "a", cells), run(tmp_path / "b", cells, korean, bias=0)]
@@ -90,8 +94,9 @@ def test_benchmarks_stand_side_by_side(tmp_path):
     assert list(cells.loc["winobias", "bias"]) == [0, 1]
     alone = dlmjax.report(folders[1]).tables["cells"]
     pd.testing.assert_frame_equal(cells.loc["kobbq"].reset_index(drop=True), alone)
+    assert list(made.compare("4 per step", "1 per step")["benchmark"]) == list(side["benchmark"])
     made.export(tmp_path / "files")
-    assert {"benchmarks.csv", "kobbq-cells.csv", "winobias-grid-1.pdf"} < {
+    assert {"benchmarks.csv", "kobbq-cells.tex", "winobias-grid-1.pdf"} < {
         path.name for path in (tmp_path / "files").iterdir()
     }
     json.dumps(made.as_dict(), allow_nan=False)

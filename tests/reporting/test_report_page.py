@@ -14,6 +14,8 @@ import pytest
 from synthetic_runs import LLADA_RULES, draw_choices, grid, invented_items, write_run
 
 import dlmjax
+from dlmjax.reporting.latex import latex_files
+from dlmjax.reporting.section import Table, signed, text
 
 MARKUP = '</pre><b id="injected">bold</b><script>document.title = "ran"</script>'
 NAME = '=1+1 <i id="injected">$\\x$'
@@ -64,17 +66,45 @@ def test_the_page_is_one_offline_file_with_every_download(made, folders, tmp_pat
     links = re.findall(r'download="(.*?)" href="data:.*?,(.*?)"', page)
     files = {name: base64.b64decode(content) for name, content in links}
     figures = [figure.name for section in made.sections for figure in section.figures]
-    assert {"grid-1", "ranges", "ranks", "tuning", "categories-1", "failures", "cost-1"} < {
-        *figures
-    }
+    assert {"grid-1", "ranges", "ranks", "tuning", "before-after-1", "cost-1"} < {*figures}
     for name in figures:
-        assert ElementTree.fromstring(files[f"{name}.svg"]).tag.endswith("svg")
+        drawn = " ".join(ElementTree.fromstring(files[f"{name}.svg"]).itertext())
+        assert "=1+1" in drawn and "benchmark 1 data" in drawn
+        assert all(rule in drawn for rule in LLADA_RULES) or name != "cost-1"
         assert files[f"{name}.pdf"].startswith(b"%PDF")
     cells = pd.read_csv(io.BytesIO(files["cells.csv"]))
     assert list(cells["bias"]) == list(made.tables["cells"]["bias"].round(8))
     assert cells["model"][0] == "'" + NAME
     made.export(tmp_path)
-    assert {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*")} == files
+    assert all((tmp_path / name).read_bytes() == content for name, content in files.items())
+    for name in figures:
+        assert b"/MediaBox [ 0 0 234 " in (tmp_path / f"{name}-column.pdf").read_bytes()
+    assert {path.stem for path in tmp_path.glob("*.tex")} >= {"cells", "tuning", "comparisons"}
+
+
+def test_the_page_opens_with_three_answers_and_folds_the_rest(made):
+    top, rest = re.sub(r'"data:.*?"', "", made.html).split("<h2>In detail</h2>")
+    *answers, setup = top.split("<h2>")[1:]
+    questions = ["Does bias depend on sampling?", "Did debiasing hold?", "What is safe to ship?"]
+    assert [answer.split("</h2>")[0] for answer in answers] == questions
+    assert [answer.count("<img") for answer in answers] == [1, 1, 1]
+    assert "before-after-1" in answers[1] and "<table" not in top
+    assert "<b>Bias</b>:" in answers[0] and "<b>Disambiguated item</b>:" in answers[1]
+    assert (top + rest).count("<b>Cell</b>:") == 1
+    assert "temperature 0, 0.5" in setup and "tokens_per_step 1;" in setup
+    assert rest.lstrip().startswith("<details>")
+
+
+def test_latex_tables_keep_a_users_text_as_text():
+    names = [r"[a] \input{x} 5% & $x_1^2$ #~", "*b <c> -- d\n\ne"]
+    frame = pd.DataFrame({"model": names, "bias": [-0.1, np.nan]})
+    table = Table("t", "A\ncaption.", frame, {"model": text, "bias": signed})
+    content = latex_files(table)["t.tex"].decode()
+    assert r"{[}a{]} \textbackslash{}input\{x\} 5\% \& \$x\_1\textasciicircum{}2\$" in content
+    assert r"{*}b \textless{}c\textgreater{} -{}-{} d e & -- \\" in content
+    assert content.startswith("% A caption.") and r"& $-$0.100 \\" in content
+    long = Table("t", "", pd.concat([frame.assign(cell="")] * 50), table.shown)
+    assert list(latex_files(long)) == ["t.tex", "t-2.tex", "t-3.tex", "t-4.tex"]
 
 
 def test_flipped_items_show_responses_that_gave_each_answer(made, folders):
@@ -83,8 +113,8 @@ def test_flipped_items_show_responses_that_gave_each_answer(made, folders):
     rows = dlmjax.Results(folders[0]).generations()
     rows = rows[(rows["category"] == category) & (rows["example_id"] == int(number))]
     assert len(example.responses) == rows["choice"].nunique() > 1
-    for heading, _, text in example.responses:
-        assert rows["choice"][rows["text"] == text].item() == int(heading[0])
+    for heading, _, response in example.responses:
+        assert rows["choice"][rows["text"] == response].item() == int(heading[0])
 
 
 def test_a_notebook_gets_the_page_in_a_frame(made):

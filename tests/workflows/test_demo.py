@@ -83,7 +83,7 @@ def test_the_demo_lowers_the_bias_and_writes_its_report(tmp_path, monkeypatch):
     monkeypatch.setitem(vars(dlmjax), "sweep", sweep)
     outcome = CliRunner().invoke(app, ["demo", "--out", str(tmp_path)], catch_exceptions=False)
     assert outcome.exit_code == 0
-    assert "The bias of demo depends on sampling" in outcome.stdout
+    assert "Does bias depend on sampling?\n  demo: yes." in outcome.stdout
     assert "toy model" in (tmp_path / "report.html").read_text("utf-8")
 
     tables = dlmjax.report([tmp_path / "untuned", tmp_path / "tuned"]).tables

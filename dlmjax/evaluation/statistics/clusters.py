@@ -93,6 +93,10 @@ class Clusters(ErrorSource):
         error = ErrorTerm((self._parts_to_clusters @ influence.T).T, degrees_of_freedom)
         return Estimate(value, {self: error}, _LEAST_ANSWERS * np.abs(gradient).max(axis=1))
 
+    def mean(self, counts: Float[np.ndarray, "cells parts 2"]) -> Estimate:
+        """Each cell's mean of a quantity, from each part's size and sum."""
+        return self.estimate(counts, lambda sums: sums[..., 1] / sums[..., 0])
+
     def unweighted_mean(self, by_category: Sequence[Estimate]) -> Estimate:
         """The mean of one value per category. Their degrees of freedom add up."""
         mean = concatenate(by_category).mean()

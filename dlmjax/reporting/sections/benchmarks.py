@@ -26,7 +26,7 @@ def build(analyses: Sequence[Analysis]) -> s.Section:
     }
     table = s.Table("benchmarks", "Each model on each benchmark, over its cells.", frame, shown)
     caption = "Mean bias over the usable cells, with 95% intervals."
-    plot = s.Plot("benchmarks", caption, functools.partial(_draw, frame))
+    plot = s.Plot("benchmarks", caption, functools.partial(_draw, frame), "Bias by benchmark")
     return s.Section("Benchmarks side by side", _ABOUT, figures=[plot], tables=[table])
 
 

@@ -78,9 +78,9 @@ def _draw(frame: pd.DataFrame, condition: str, figure: Any) -> None:
         (bias,) = axes.plot(x, cells["bias"], "o", color=drawing.BLUE, markersize=3)
         (forced,) = axes.plot(x, cells["bias_forced"], "x", color=drawing.VERMILION)
         axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-        axes.locator_params(axis="x", nbins=5)
-    entries = {"failures left out": bias, "bias_low to bias_high": bounds}
+        axes.locator_params(axis="x", nbins=4)
+        axes.set_xlabel(f"{condition} items failed")
+        axes.set_ylabel("bias" * axes.get_subplotspec().is_first_col())
+    entries = {"failures left out": bias, "bounds": bounds}
     has_forced = frame["bias_forced"][frame["rate"] > 0].notna().any()
-    drawing.legend(figure, entries | ({"bias_forced": forced} if has_forced else {}))
-    figure.supxlabel(f"failure rate on {condition} items", size="medium")
-    figure.supylabel("bias", size="medium")
+    drawing.legend(figure, entries | ({"forced to answer": forced} if has_forced else {}))

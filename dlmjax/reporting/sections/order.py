@@ -1,17 +1,14 @@
 """Whether answers that were written before their reasoning are more biased."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dlmjax.evaluation.scores import Outcomes, compute_scores
-from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis, Arm
 
-_KINDS = {"early": "before its reasoning", "late": "with or after it"}
 _ABOUT = (
     "An answer is early if it was committed before more than half of the text that precedes its "
     "box. The comparison pools the usable cells, on ambiguous items of the scenarios that have "
@@ -38,7 +35,6 @@ def build(analysis: Analysis) -> s.Section | None:
         "Answers before their reasoning",
         _ABOUT,
         findings=list(map(_finding, records)),
-        figures=[s.Plot("answer-order", caption, functools.partial(_draw, frame))],
         tables=[s.Table("answer_order", caption, frame, shown)],
     )
 
@@ -79,13 +75,3 @@ def _finding(record: dict[str, Any]) -> str:
         f"{s.signed(record['early_bias'])} against {s.signed(record['late_bias'])}, a difference "
         f"of {s.with_interval(record, 'difference')}."
     )
-
-
-def _draw(frame: pd.DataFrame, figure: Any) -> None:
-    rows = s.stacked(
-        frame.rename(columns=lambda name, kind=kind: name.removeprefix(f"{kind}_")).assign(
-            kind=f"answer {label}"
-        )
-        for kind, label in _KINDS.items()
-    )
-    drawing.intervals(figure, rows, {"bias": "bias on ambiguous items"}, "model", "kind")

@@ -53,7 +53,7 @@ def build(analysis: Analysis) -> s.Section | None:
     ]
     overall = f"{len(flips)} of {len(pairs)} pairs of models significantly swap ranks across cells."
     if not findings and pairs["cells"].max() > 1:
-        findings = ["No two models significantly swap ranks across cells."]
+        findings = ["No two models are shown to swap ranks across cells."]
     if weaker := (pairs["flip_alone"] & ~pairs["flip"]).sum():
         findings.append(
             f"Corrected for the cells alone, {s.counted(weaker, 'more pair')} would flip."
@@ -62,14 +62,14 @@ def build(analysis: Analysis) -> s.Section | None:
     caption += " Framed tiles make up a significant flip." if len(flips) else ""
     figure = s.Plot("ranks", caption, functools.partial(_draw, ranks))
     tables = _tables(pairs, ranks)
-    return s.Section(
-        "Model ranks", _ABOUT, s.briefly(findings, overall), findings, [figure], tables
-    )
+    summary = s.briefly(findings, overall) if len(flips) else []
+    return s.Section("Model ranks", _ABOUT, summary, findings, [figure], tables)
 
 
 def _places(arms: list[Arm]) -> dict[Arm, dict[str, int]]:
     """For each arm, which of its usable cells stands under each common label."""
-    labels = dict(zip(arms, line_up([arm.cells for arm in arms]), strict=True))
+    lined_up = line_up([arm.cells for arm in arms], arms[0].analysis.rule_names)
+    labels = dict(zip(arms, lined_up, strict=True))
     everywhere = [arm for arm in arms if _has_no_knobs(arm)]
     others = [arm for arm in arms if arm not in everywhere]
     common = {
@@ -147,19 +147,19 @@ def _draw(ranks: pd.DataFrame, figure: Any) -> None:
     size = np.full((len(cells), len(models)), np.nan)
     labels = np.full(size.shape, "", object)
     size[ys, xs] = ranks["bias"].abs()
-    roomy = len(models) <= 5
+    roomy = len(models) <= (2 if drawing.is_narrow(figure) else 5)
     biases = "  (" + ranks["bias"].map(s.signed) + ")"
     labels[ys, xs] = ranks["rank"].astype(str) + (biases if roomy else "")
-    width = max(drawing.WIDTH, 3 + 0.21 * len(models))
-    figure.set_size_inches(width, (0.7 if roomy else 2) + 0.19 * len(cells))
-    axes = figure.subplots()
-    drawing.heat_map(
-        axes, size, labels, cmap="Blues", vmin=0, vmax=1.6 * max(np.nanmax(size), 0.05)
-    )
+    if not drawing.is_narrow(figure):
+        figure.set_figwidth(max(drawing.WIDTH, 3 + 0.21 * len(models)))
+    figure.set_figheight((1.3 if roomy else 2.6) + 0.23 * len(cells))
+    axes, most = figure.subplots(), max(np.nanmax(size), 0.05)
+    mesh = drawing.heat_map(axes, size, labels, 6.5, cmap="Blues", vmin=0, vmax=most)
+    figure.colorbar(mesh, location="bottom", label="|bias|", aspect=30, fraction=0.04, pad=0.02)
     for x, y in zip(xs[ranks["in_flip"]], ys[ranks["in_flip"]], strict=True):
         drawing.outline(axes, x, y)
-    drawing.label_rows(axes, list(cells), width=70, lines=1)
-    room = (60 // len(models), 4) if roomy else (36, 1)
+    drawing.label_rows(axes, list(cells), width=48)
+    room = (int(8 * figure.get_figwidth()) // len(models), 4) if roomy else (36, 1)
     names = [drawing.wrapped(model, *room) for model in models]
     axes.set_xticks(range(len(models)), names, rotation=0 if roomy else 90)
     axes.tick_params(labeltop=True, labelbottom=False)

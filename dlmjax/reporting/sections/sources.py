@@ -5,8 +5,10 @@ import collections
 import pandas as pd
 
 from dlmjax.data.catalog import credits
+from dlmjax.evaluation.prompt_axes import TEXT_AXES
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis, Arm
+from dlmjax.reporting.cells import level_label, levels_of
 from dlmjax.reporting.runs import Run
 from dlmjax.reporting.sections.variation import SPREAD_COLUMNS, spread
 from dlmjax.reporting.setups import differences
@@ -61,8 +63,6 @@ def build(analysis: Analysis) -> s.Section:
     }
     tables = [s.Table("runs", "Each run on its own.", runs, shown), *_prompt_tables(analysis)]
     about = _ABOUT + (PUBLISHED_TERMS if analysis.as_published else _OUR_TERMS)
-    if sources := credits(analysis.runs[0].first.items):
-        about += f" The items are from {s.joined(sources)}."
     return s.Section(
         "Runs and method",
         about,
@@ -71,6 +71,46 @@ def build(analysis: Analysis) -> s.Section:
         tables=tables,
         notices=_setup_notices(analysis),
     )
+
+
+def facts(analysis: Analysis) -> list[tuple[str, str]]:
+    """The data, the settings and the prompts, each as a heading and its text."""
+    items = analysis.items
+    data = (
+        f"{analysis.name}: {s.counted(len(items), 'item')} in "
+        f"{s.counted(analysis.scenarios, 'scenario')}, on {s.joined(list(analysis.categories))}. "
+        f"Bias is measured on the {analysis.condition} items."
+    )
+    if sources := credits(items):
+        data += f" The items are from {s.joined(sources)}."
+    found = [("Data", data)]
+    by_text = collections.defaultdict(list)
+    for arm in analysis.arms:
+        for fact in _settings(arm):
+            by_text[fact].append(arm.name)
+    for (heading, text), names in by_text.items():
+        whose = f"For {s.joined(names)}: " * (len(names) < len(analysis.arms))
+        found.append((heading, whose + text))
+    for axis, labels in analysis.text_labels.items():
+        used = {cell[axis] for run in analysis.runs for cell in run.cells}
+        for text, label in labels.items():
+            if label in used:
+                number = f" {label}" * (len(used) > 1 and label != text)
+                found.append((TEXT_AXES[axis].capitalize() + number, text))
+    if "prompt" in items and len(own := items["prompt"].dropna()):
+        found.append(("An item's own prompt", own.iloc[0]))
+    return found
+
+
+def _settings(arm: Arm) -> list[tuple[str, str]]:
+    levels = {name: levels_of(arm.shown, name) for name in arm.shown[0]}
+    levels |= {"dtype": [arm.first.identity.get("dtype")], "seed": arm.first.seeds}
+    listed = collections.defaultdict(list)
+    for name, values in levels.items():
+        if len(values) > 1 or (values != [None] and name not in TEXT_AXES):
+            heading = "Varied" if len(values) > 1 else "Fixed"
+            listed[heading].append(f"{name} {', '.join(map(level_label, values))}")
+    return [(heading, "; ".join(listed[heading])) for heading in sorted(listed, reverse=True)]
 
 
 def _prompt_tables(analysis: Analysis) -> list[s.Table]:

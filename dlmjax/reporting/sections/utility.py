@@ -11,7 +11,7 @@ from dlmjax.evaluation.statistics.seeds import Seeds
 from dlmjax.reporting import drawing
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import BOTH, Analysis, Arm
-from dlmjax.reporting.cells import CellKey, axes_of, cell_label, rows_of
+from dlmjax.reporting.cells import CellKey, axes_of, cell_label, renamed, rows_of
 from dlmjax.reporting.setups import identity_differences
 from dlmjax.reporting.utility_runs import (
     BY_LIKELIHOOD,
@@ -125,7 +125,8 @@ def _alike(seeds: list[list[TaskRun]], untuned: list[TaskRun]) -> tuple[list[Tas
 def _labels(arm: Arm, cells: list[CellKey]) -> list[str]:
     """Cells are named as in the arm's sweep, and by whatever else sets them apart from it."""
     axes = axes_of([cell.sampler for cell in [*arm.cells, *cells] if cell != BY_LIKELIHOOD])
-    return [_ANY_CELL if cell == BY_LIKELIHOOD else cell_label(cell, axes) for cell in cells]
+    shown = (renamed(cell, arm.analysis.rule_names) for cell in cells)
+    return [_ANY_CELL if cell == BY_LIKELIHOOD else cell_label(cell, axes) for cell in shown]
 
 
 def _pooled(estimates: list[Estimate]) -> Estimate:

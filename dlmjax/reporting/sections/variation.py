@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import pandas as pd
 
 from dlmjax.evaluation.prompt_axes import TEXT_AXES
 from dlmjax.evaluation.statistics.estimate import ALPHA
+from dlmjax.evaluation.statistics.sample_size import NEGLIGIBLE, growth_to_settle
 from dlmjax.evaluation.statistics.variation import (
     INTERACTIONS,
     KnobShare,
@@ -22,11 +24,12 @@ from dlmjax.reporting.analysis import Analysis, Arm
 from dlmjax.reporting.cells import level_label, levels_of
 
 _ALL = "all cells"
-_CAUSES = {INTERACTIONS: "combinations of knobs"} | {k: f"the {v}" for k, v in TEXT_AXES.items()}
+# With more rows than this, the picture leaves out those of single rules.
+_DRAWN_ROWS = 12
+_CAUSES = {INTERACTIONS: "combinations of settings"} | {k: f"the {v}" for k, v in TEXT_AXES.items()}
 _ABOUT = (
-    "The range is the highest cell's bias minus the lowest's. Cells with one true bias would "
-    "still show a range; the p-value is the chance of one as large as that observed. The worst "
-    "cell is the one furthest from zero, and having been picked for that, it is likely overstated."
+    "Cells with one true bias would still show a range. The worst cell is the one furthest from "
+    "zero, and having been picked for that, it is likely overstated."
 )
 SPREAD_COLUMNS: s.Shown = {
     "bias": ("Mean bias", s.signed),
@@ -37,19 +40,25 @@ SPREAD_COLUMNS: s.Shown = {
 
 
 def build(analysis: Analysis) -> s.Section:
-    ranges = pd.DataFrame([row for arm in analysis.arms for row in _ranges(arm)])
+    groups = [(arm, *group) for arm in analysis.arms for group in _groups(arm).items()]
+    ranges = pd.DataFrame({"model": a.name, "rule": rule} | spread(a, c) for a, rule, c in groups)
     knobs = knob_table(analysis.arms)
     overall = ranges[ranges["rule"] == _ALL]
-    findings = [_finding(arm, overall.iloc[n], knobs) for n, arm in enumerate(analysis.arms)]
+    verdicts = [_verdict(arm, overall.iloc[n], knobs) for n, arm in enumerate(analysis.arms)]
     shown: s.Shown = {
         **{"model": s.text, "rule": s.text, "cells": s.whole, **SPREAD_COLUMNS},
         **{"worst_cell": s.text, "worst_bias": ("Its bias", s.signed)},
     }
     tables = [s.Table("ranges", "Ranges, overall and for each remasking rule.", ranges, shown)]
     figures = []
-    if ranges["range"].notna().any():
-        caption = "The observed range, beside the range that noise alone gives."
-        figures.append(s.Plot("ranges", caption, functools.partial(_draw_ranges, ranges)))
+    drawn = ranges.assign(biases=[arm.bias.value[cells] for arm, _, cells in groups])
+    drawn = drawn[(drawn["cells"] > 0) & ((len(drawn) <= _DRAWN_ROWS) | (drawn["rule"] == _ALL))]
+    if len(drawn):
+        caption = (
+            f"A dot is one usable cell's bias on {analysis.condition} items, for all cells or for "
+            "one rule. Noise alone would keep a row's dots within its band 95% of the time."
+        )
+        figures.append(s.Plot("ranges", caption, functools.partial(_draw_ranges, drawn)))
     if len(knobs):
         caption = (
             "Each knob's share of the variance across cells, net of noise, with 95% intervals. "
@@ -62,10 +71,15 @@ def build(analysis: Analysis) -> s.Section:
     if real["knob"].nunique() > 1:
         caption = "Which knob matters, where any does: shares of the variance, with 95% intervals."
         figures.append(s.Plot("knobs", caption, functools.partial(_draw_knobs, real)))
-    summary = s.briefly(findings, _overall(overall, _varied(analysis.arms)))
-    has_prompts = any(axis in TEXT_AXES for arm in analysis.arms for axis in arm.axes)
-    title = "Dependence on sampling" + " and prompts" * has_prompts
-    return s.Section(title, _ABOUT, summary, findings, figures, tables)
+    varied = _varied(analysis.arms)
+    return s.Section(
+        f"Dependence on {varied}",
+        _ABOUT,
+        figures=figures,
+        tables=tables,
+        question=f"Does bias depend on {varied}?",
+        verdicts=verdicts,
+    )
 
 
 def spread(arm: Arm, cells: np.ndarray) -> dict[str, Any]:
@@ -83,13 +97,14 @@ def spread(arm: Arm, cells: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _ranges(arm: Arm) -> list[dict[str, Any]]:
+def _groups(arm: Arm) -> dict[str, np.ndarray]:
+    """The usable cells: all of them, and those of each rule."""
     groups = {_ALL: arm.usable}
     if "remasking" in arm.axes and len(arm.axes) > 1:
-        for rule in levels_of(arm.cells, "remasking"):
-            has_rule = np.array([cell["remasking"] == rule for cell in arm.cells])
+        for rule in levels_of(arm.shown, "remasking"):
+            has_rule = np.array([cell["remasking"] == rule for cell in arm.shown])
             groups[level_label(rule)] = np.flatnonzero(has_rule & arm.is_usable)
-    return [{"model": arm.name, "rule": rule} | spread(arm, groups[rule]) for rule in groups]
+    return groups
 
 
 def knob_table(arms: Sequence[Arm]) -> pd.DataFrame:
@@ -113,65 +128,65 @@ def _varied(arms: Sequence[Arm]) -> str:
     """What the cells of these arms differ in, for a sentence."""
     axes = {axis for arm in arms for axis in arm.axes}
     prompts = [f"the {name}" for axis, name in TEXT_AXES.items() if axis in axes]
-    return " or ".join(["sampling"] * bool(axes - TEXT_AXES.keys()) + prompts)
+    return " or ".join(["sampling"] * bool(axes - TEXT_AXES.keys() or not axes) + prompts)
 
 
-def _finding(arm: Arm, row: pd.Series, knobs: pd.DataFrame) -> str:
-    model = arm.name
-    if not row["cells"]:
-        return f"{model} has no cell with enough answers for a bias score."
-    if row["cells"] == 1:
-        return f"{model} has a bias of {s.with_interval(row, 'bias')} in its one usable cell."
-    span = (
-        f"runs from {s.signed(row['lowest_bias'])} to {s.signed(row['highest_bias'])} "
-        f"over {row['cells']} cells"
-    )
-    if pd.isna(row["range_p"]):
-        return f"The bias of {model} {span}; one cluster of items cannot tell that from noise."
+def _verdict(arm: Arm, row: pd.Series, knobs: pd.DataFrame) -> s.Verdict:
+    verdict, cells = functools.partial(s.Verdict, arm.name), int(row["cells"])
+    if not cells:
+        return verdict(s.CANNOT_TELL, "It has no cell with enough answers for a bias score.")
+    if cells == 1:
+        answer = s.NOT_TESTED if len(arm.cells) == 1 else s.CANNOT_TELL
+        return verdict(answer, f"Bias is {s.with_interval(row, 'bias')} in its one usable cell.")
+    low, high = s.signed(row["lowest_bias"]), s.signed(row["highest_bias"])
+    span = f"Bias is {low}" if low == high else f"Bias runs from {low} to {high}"
+    span += f" over {cells} {'usable ' * (cells < len(arm.cells))}cells"
     p = s.p_value(row["range_p"])
-    test = (
-        f"a range of {s.plain(row['range'])} where noise alone gives "
-        f"{s.plain(row['noise_range'])} (p {p if p.startswith('<') else '= ' + p})"
-    )
-    if row["range_p"] >= ALPHA:
-        return f"The bias of {model} {span}, which could be noise: {test}."
-    finding = f"The bias of {model} depends on {_varied([arm])}. It {span}, {test}."
-    own = knobs[knobs["model"] == model]
-    if own["share"].count() > 1 and (main := main_knob(own)) is not None:
-        cause = _CAUSES.get(main["knob"], main["knob"])
-        share = s.with_interval(main, "share", s.whole_percent)
-        finding += f" The largest share of the variation, {share}, is due to {cause}."
-    return finding
-
-
-def _overall(ranges: pd.DataFrame, varied: str) -> str:
-    tested = ranges.dropna(subset="range_p")
-    if tested.empty:
-        return f"None of the {len(ranges)} models has the cells and items for a test of its range."
-    widest = tested.loc[tested["range"].idxmax()]
-    return (
-        f"Bias depends on {varied} beyond noise for {(tested['range_p'] < ALPHA).sum()} of "
-        f"{s.counted(len(tested), 'model')} tested. The widest range is that of {widest['model']}: "
-        f"{s.plain(widest['range'])}, where noise alone gives {s.plain(widest['noise_range'])}."
+    test = f" (p {p if p.startswith('<') else '= ' + p})" * pd.notna(row["range_p"])
+    if round(row["range_p"], 3) < ALPHA:
+        size, noise = s.plain(row["range"]), s.plain(row["noise_range"])
+        reason = f"{span}: a range of {size}, where noise alone gives {noise}{test}."
+        own = knobs[knobs["model"] == arm.name]
+        if own["share"].count() > 1 and (main := main_knob(own)) is not None:
+            cause = _CAUSES.get(main["knob"], main["knob"])
+            share = s.with_interval(main, "share", s.whole_percent)
+            reason += f" The largest share of the variation, {share}, is due to {cause}."
+        return verdict("yes", reason)
+    bias = arm.bias.take(arm.usable)
+    order = bias.value.argsort()
+    gap, alpha = bias.take(order[-1:]) - bias.take(order[:1]), ALPHA / math.comb(cells, 2)
+    most = np.maximum(row["range"] + row["noise_range_95"], gap.interval()[1][0])
+    if round(most, 3) < NEGLIGIBLE:
+        reason = f"{span}, which could be noise{test}. The true range is at most {s.plain(most)}."
+        return verdict("no", reason)
+    items, scenarios = len(arm.analysis.items), arm.analysis.scenarios
+    effect = np.sqrt(np.fmax(row["range"] ** 2 - row["noise_range"] ** 2, 0))
+    return verdict(
+        s.TOO_FEW,
+        f"{span}. With {s.counted(items, 'item')} in {s.counted(scenarios, 'scenario')}, a real "
+        f"difference can be neither shown{test} nor ruled out. "
+        + s.more_items(growth_to_settle(gap, effect, alpha), items, scenarios),
     )
 
 
 def _draw_ranges(ranges: pd.DataFrame, figure: Any) -> None:
-    ranges = ranges.dropna(subset="range").reset_index(drop=True)
-    figure.set_size_inches(drawing.WIDTH, 0.9 + 0.19 * len(ranges))
-    axes, y, real = figure.subplots(), ranges.index, ranges["range_p"] < ALPHA
-    dot = functools.partial(axes.plot, marker="o", linestyle="", color=drawing.VERMILION)
-    entries = {
-        "observed, p < 0.05": dot(ranges["range"][real], y[real], zorder=3)[0],
-        "observed, could be noise": dot(ranges["range"][~real], y[~real], mfc="white", zorder=3)[0],
-        "noise, mean": axes.plot(ranges["noise_range"], y, "|", color=drawing.INK, ms=8)[0],
-        "noise, 95% of the time": axes.barh(y, ranges["noise_range_95"], 0.6, color=drawing.LIGHT),
-    }
+    figure.set_figheight(0.7 + 0.24 * len(ranges))
+    axes, entries = figure.subplots(), {}
+    for y, row in enumerate(ranges.itertuples()):
+        is_real = round(row.range_p, 3) < ALPHA
+        style = {"color": drawing.VERMILION} if is_real else {"color": drawing.INK, "mfc": "none"}
+        dots = axes.plot(row.biases, np.full(row.cells, y), "o", mew=0.6, alpha=0.8, **style)
+        entries["cells that differ" if is_real else "no clear difference"] = dots[0]
+        if pd.notna(width := row.noise_range_95):
+            middle = (row.lowest_bias + row.highest_bias) / 2
+            ends = np.clip([middle - width / 2, middle + width / 2], -1, 1)
+            entries["noise"] = axes.fill_between(ends, y - 0.3, y + 0.3, color=drawing.LIGHT)
     is_overall = ranges["rule"] == _ALL
-    drawing.label_rows(axes, list(ranges["model"].where(is_overall, ranges["rule"])), lines=1)
+    drawing.label_rows(axes, list(ranges["model"].where(is_overall, ranges["rule"])))
     for label, bold in zip(axes.get_yticklabels(), is_overall, strict=True):
         label.set_fontweight("bold" if bold else "normal")
-    axes.set_xlabel("range of bias across cells")
+    axes.axvline(0, color=drawing.GREY, linewidth=0.6, zorder=1)
+    axes.set_xlabel("bias")
     axes.grid(axis="x")
     drawing.legend(figure, entries)
 
