@@ -117,7 +117,7 @@ def intervals(
     panels = list(figure.subplots(*shape, sharey=True, squeeze=False).flat)
     for axes, (value, label) in zip(panels, labels.items(), strict=True):
         entries = _interval_plot(axes, frame, value, row, series)
-        axes.set_xlabel(wrapped(label, 32 if shape[1] < 4 else 16))
+        axes.set_xlabel(wrapped(label, 32 if shape[1] < 3 else 17, 3))
         axes.locator_params(axis="x", nbins=3 if len(labels) > 1 or is_narrow(figure) else 8)
     legend(figure, entries)
     return panels

@@ -7,7 +7,7 @@ import pandas as pd
 from dlmjax.reporting import section as s
 from dlmjax.terminal import printable
 
-# More rows than this do not fit on a page, and a longer text wraps.
+# More lines than this do not fit on a page, and a longer text wraps.
 _ROWS, _LONG_TEXT = 40, 48
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -28,7 +28,9 @@ def latex_files(table: s.Table) -> dict[str, bytes]:
     frames = [table.frame]
     if len(table.frame) > _ROWS and "model" in table.frame and "cell" in table.frame:
         frames = [frame for _, frame in table.frame.groupby("model", sort=False)]
-    parts = [frame[n : n + _ROWS] for frame in frames for n in range(0, len(frame), _ROWS)]
+    lengths = table.frame.filter(list(table.shown)).map(lambda value: len(s.text(value)))
+    rows = max(_ROWS // (lengths.to_numpy(int).max(initial=0) // _LONG_TEXT + 1), 1)
+    parts = [frame[n : n + rows] for frame in frames for n in range(0, len(frame), rows)]
     return {
         f"{table.file_stem}{f'-{n}' * (n > 1)}.tex": _tabular(table, part).encode()
         for n, part in enumerate(parts, 1)

@@ -100,5 +100,5 @@ def _verdict(record: dict[str, Any]) -> s.Verdict:
 
 def _draw(frame: pd.DataFrame, figure: Any) -> None:
     names = ("bias", "disambiguated_accuracy", "failure_rate", "forwards")
-    labels = {f"{name}_change": s.CHANGES[name][0].lower() for name in names}
+    labels = {f"{name}_change": f"change in {s.CHANGES[name][0].lower()}" for name in names}
     drawing.intervals(figure, frame, labels, "comparison", "model")

@@ -154,6 +154,8 @@ def _tiles(
             continue
         # No bias is further than 2 from another.
         labels[y, x] = s.plain(value) + f"\n±{min(margins[n], 2):.3f}" * bool(margins[n] >= 0)
+        if size < 7:
+            labels[y, x] = labels[y, x].replace("0.", ".")
         if not arm.is_usable[n]:
             values[y, x] = np.nan
             drawing.outline(axes, x, y, hatch="////", edgecolor=drawing.LIGHT, linewidth=0)
