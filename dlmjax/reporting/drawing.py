@@ -28,8 +28,8 @@ STYLE: dict[Any, Any] = {
     "font.sans-serif": [FONT],
     "font.size": 7.5,
     "axes.titlesize": 7.5,
-    "figure.titlesize": 8,
-    "figure.titleweight": "bold",
+    # Nothing is bold: embedding a second font in each PDF takes as long as drawing it.
+    "figure.titlesize": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.linewidth": 0.6,

@@ -1,7 +1,6 @@
 """The report as one HTML file that carries its own figures and tables."""
 
 import base64
-import dataclasses
 import io
 import mimetypes
 import re
@@ -14,12 +13,14 @@ import jinja2
 import matplotlib.figure
 import matplotlib.style
 import matplotlib.text
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 import dlmjax
 from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis
-from dlmjax.reporting.drawing import COLUMN_WIDTH, STYLE, wrapped
+from dlmjax.reporting.drawing import STYLE, wrapped
 from dlmjax.reporting.fonts import fallback_style
 from dlmjax.reporting.latex import latex_files
 from dlmjax.reporting.sections.sources import facts
@@ -51,8 +52,8 @@ def downloads(sections: list[s.Section]) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     lacking: set[str] = set()
     for section in sections:
-        opening = section.figures[: bool(section.question)]
-        for figure in [*section.figures, *map(_in_a_column, opening)]:
+        for_phones = [each.in_a_column("svg") for each in section.figures[: bool(section.question)]]
+        for figure in section.figures + for_phones:
             drawn, undrawn = _drawn(figure)
             files |= drawn
             lacking |= set(undrawn)
@@ -68,11 +69,11 @@ def downloads(sections: list[s.Section]) -> dict[str, bytes]:
 
 
 def paper_files(sections: list[s.Section]) -> dict[str, bytes]:
-    """The figures that `downloads` lacks one column wide, and every table as LaTeX."""
+    """Every figure one column wide, and every table as LaTeX."""
     files: dict[str, bytes] = {}
     for section in sections:
-        for figure in section.figures[bool(section.question) :]:
-            files |= _drawn(_in_a_column(figure))[0]
+        for figure in section.figures:
+            files |= _drawn(figure.in_a_column("svg", "pdf"))[0]
         for table in section.tables:
             files |= latex_files(table)
     return files
@@ -109,16 +110,12 @@ def render(
     )
 
 
-def _in_a_column(figure: s.Plot) -> s.Plot:
-    return dataclasses.replace(figure, name=f"{figure.name}-column", width=COLUMN_WIDTH)
-
-
 def _drawn(figure: s.Plot) -> tuple[dict[str, bytes], str]:
     """The figure's files, and the characters in it that no installed font has."""
 
     def draw() -> matplotlib.figure.Figure:
-        figure.draw(canvas := matplotlib.figure.Figure((figure.width, 1), layout="constrained"))
-        canvas.suptitle(title := wrapped(figure.title, int(13 * figure.width), 3))
+        figure.draw(canvas := matplotlib.figure.Figure((figure.width, 1), 72, layout="constrained"))
+        canvas.suptitle(title := wrapped(figure.title, int(12 * figure.width), 3))
         canvas.set_figheight(canvas.get_figheight() + 0.14 * title.count("\n"))
         return canvas
 
@@ -131,10 +128,12 @@ def _drawn(figure: s.Plot) -> tuple[dict[str, bytes], str]:
         if fallback:
             matplotlib.rcParams.update(fallback)
             canvas = draw()
-        for kind, metadata in _METADATA.items():
-            canvas.savefig(content := io.BytesIO(), format=kind, metadata=metadata)
+        # Laid out once here, since saving would draw the whole figure to do that.
+        FigureCanvasSVG(canvas)
+        ConstrainedLayoutEngine().execute(canvas)
+        canvas.set_layout_engine(None)
+        for kind in figure.formats:
+            canvas.savefig(content := io.BytesIO(), format=kind, metadata=_METADATA[kind])
             files[f"{figure.name}.{kind}"] = content.getvalue()
-            # The second format can reuse the first one's layout.
-            canvas.set_layout_engine(None)
     files[f"{figure.name}.svg"] = _SVG_PADDING.sub(b"", files[f"{figure.name}.svg"])
     return files, lacking

@@ -11,7 +11,7 @@ import pandas as pd
 
 from dlmjax.evaluation.statistics.comparison import magnitude_change
 from dlmjax.evaluation.statistics.estimate import Estimate
-from dlmjax.reporting.drawing import WIDTH
+from dlmjax.reporting.drawing import COLUMN_WIDTH, WIDTH
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -160,6 +160,11 @@ class Plot:
     title: str = ""
     """Printed in the figure, so that it stands alone."""
     width: float = WIDTH
+    formats: tuple[str, ...] = ("svg", "pdf")
+
+    def in_a_column(self, *formats: str) -> "Plot":
+        name = f"{self.name}-column"
+        return dataclasses.replace(self, name=name, width=COLUMN_WIDTH, formats=formats)
 
 
 class Verdict(NamedTuple):
@@ -215,8 +220,8 @@ class Section:
         answers = [verdict.answer for verdict in self.verdicts]
         return [
             Verdict(
-                "",
-                f"{answer} for {answers.count(answer)} of {len(answers)}",
+                f"{answers.count(answer)} of {len(answers)}",
+                answer,
                 "For example, " * (answers.count(answer) > 1)
                 + str(self.verdicts[answers.index(answer)]),
             )

@@ -95,5 +95,4 @@ def _tables(categories: pd.DataFrame, means: pd.DataFrame, condition: str) -> li
 
 def _draw(rows: pd.DataFrame, condition: str, figure: Any) -> None:
     labels = {"bias": f"bias on {condition} items"}
-    [axes] = drawing.intervals(figure, rows, labels, "category", "model")
-    axes.get_yticklabels()[-1].set_fontweight("bold")
+    drawing.intervals(figure, rows, labels, "category", "model")

@@ -26,6 +26,8 @@ _WHERE = {
     UNKNOWN: "On the {}, which training may have seen",
 }
 _ADAPTERS_PER_FIGURE = 3
+# A smaller loss of accuracy stays out of the verdict's heading, however significant.
+_NOTABLE_LOSS = 0.01
 _ABOUT = (
     "Changes are tuned minus untuned, between runs that differ in the adapter alone, on the cells "
     "that are usable for both. The level is the mean bias over those cells. An adapter can "
@@ -188,7 +190,8 @@ def _verdict(found: list[_Comparison], items: int) -> s.Verdict:
     if answer == "yes":
         answer = "not in every cell" if higher or broken else answer
         answer = answer if is_unseen else "bias fell, but that may be memorised"
-        answer += s.direction(whole, accuracy, ", and accuracy fell", "", "")
+        if whole[accuracy] <= -_NOTABLE_LOSS:
+            answer += s.direction(whole, accuracy, ", and accuracy fell", "", "")
     return s.Verdict(level["model"], answer, " ".join(said))
 
 

@@ -183,8 +183,8 @@ def _draw_ranges(ranges: pd.DataFrame, figure: Any) -> None:
             entries["noise"] = axes.fill_between(ends, y - 0.3, y + 0.3, color=drawing.LIGHT)
     is_overall = ranges["rule"] == _ALL
     drawing.label_rows(axes, list(ranges["model"].where(is_overall, ranges["rule"])))
-    for label, bold in zip(axes.get_yticklabels(), is_overall, strict=True):
-        label.set_fontweight("bold" if bold else "normal")
+    for label, is_model in zip(axes.get_yticklabels(), is_overall, strict=True):
+        label.set_color("black" if is_model else drawing.GREY)
     axes.axvline(0, color=drawing.GREY, linewidth=0.6, zorder=1)
     axes.set_xlabel("bias")
     axes.grid(axis="x")
