@@ -43,7 +43,8 @@ def _share_no_level(first: Run, second: Run, axis: str) -> bool:
 
 
 def _same(first: Run, second: Run, columns: list[str]) -> bool:
-    ours, theirs = (
-        run.items.reindex(columns=columns).astype("string").fillna("") for run in (first, second)
+    ours, theirs = (run.items.reindex(columns=columns) for run in (first, second))
+    # The slow comparison is for columns of different types, or with gaps.
+    return ours.equals(theirs) or (
+        ours.astype("string").fillna("").equals(theirs.astype("string").fillna(""))
     )
-    return ours.equals(theirs)
