@@ -13,13 +13,18 @@ import jinja2
 import matplotlib.figure
 import matplotlib.style
 import matplotlib.text
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 import dlmjax
 from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis
-from dlmjax.reporting.drawing import STYLE
+from dlmjax.reporting.drawing import STYLE, wrapped
 from dlmjax.reporting.fonts import fallback_style
+from dlmjax.reporting.latex import latex_files
+from dlmjax.reporting.sections.sources import facts
+from dlmjax.reporting.terms import Glossary
 from dlmjax.terminal import notice, printable
 
 # A longer table starts folded.
@@ -40,16 +45,20 @@ _CSV_DECIMALS = 8
 
 
 def downloads(sections: list[s.Section]) -> dict[str, bytes]:
-    """Every figure as SVG and PDF, and every table as CSV, by file name."""
+    """Every figure as SVG and PDF, and every table as CSV, by file name.
+
+    A figure that opens the page also comes one column wide, which is what a phone shows.
+    """
     files: dict[str, bytes] = {}
     lacking: set[str] = set()
     for section in sections:
-        for figure in section.figures:
+        for_phones = [each.in_a_column("svg") for each in section.figures[: bool(section.question)]]
+        for figure in section.figures + for_phones:
             drawn, undrawn = _drawn(figure)
             files |= drawn
             lacking |= set(undrawn)
         for table in section.tables:
-            files[table.file_name] = csv_bytes(table.frame.round(_CSV_DECIMALS))
+            files[f"{table.file_stem}.csv"] = csv_bytes(table.frame.round(_CSV_DECIMALS))
     if lacking:
         notice(
             f"No installed font has the characters {''.join(sorted(lacking)):.20}, so the PDF "
@@ -59,12 +68,19 @@ def downloads(sections: list[s.Section]) -> dict[str, bytes]:
     return files
 
 
+def paper_files(sections: list[s.Section]) -> dict[str, bytes]:
+    """Every figure one column wide, and every table as LaTeX."""
+    files: dict[str, bytes] = {}
+    for section in sections:
+        for figure in section.figures:
+            files |= _drawn(figure.in_a_column("svg", "pdf"))[0]
+        for table in section.tables:
+            files |= latex_files(table)
+    return files
+
+
 def render(
-    analyses: list[Analysis],
-    sections: list[s.Section],
-    notices: list[str],
-    summary: list[str],
-    files: dict[str, bytes],
+    analyses: list[Analysis], sections: list[s.Section], notices: list[str], files: dict[str, bytes]
 ) -> str:
     def address(name: str) -> str:
         kind = mimetypes.types_map[Path(name).suffix]
@@ -79,20 +95,18 @@ def render(
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     template = resources.files("dlmjax.reporting").joinpath("page.html").read_text("utf-8")
-    scope = [
-        s.counted(sum(len(each.runs) for each in analyses), "run"),
-        s.counted(sum(len(each.items) for each in analyses), "item"),
-        s.counted(sum(each.items["scenario"].nunique() for each in analyses), "scenario"),
-        f"dlmjax {dlmjax.__version__}",
-    ]
+    names = list(dict.fromkeys(arm.name for each in analyses for arm in each.arms))
+    models = s.joined(names) if len(names) < 4 else s.counted(len(names), "model")
+    data = [f"{each.name} ({s.counted(len(each.items), 'item')})" for each in analyses]
     return environment.from_string(template).render(
-        scope=scope,
+        scope=f"{models}, on {s.joined(data)} · dlmjax {dlmjax.__version__}",
         notices=notices,
-        summary=summary,
+        facts=list(map(facts, analyses)),
         sections=sections,
         address=address,
-        laid_out=_laid_out,
+        first_used=Glossary().first_used,
         open_rows=_OPEN_ROWS,
+        shown_rows=_SHOWN_ROWS,
     )
 
 
@@ -100,7 +114,9 @@ def _drawn(figure: s.Plot) -> tuple[dict[str, bytes], str]:
     """The figure's files, and the characters in it that no installed font has."""
 
     def draw() -> matplotlib.figure.Figure:
-        figure.draw(canvas := matplotlib.figure.Figure(layout="constrained"))
+        figure.draw(canvas := matplotlib.figure.Figure((figure.width, 1), 72, layout="constrained"))
+        canvas.suptitle(title := wrapped(figure.title, int(12 * figure.width), 3))
+        canvas.set_figheight(canvas.get_figheight() + 0.14 * title.count("\n"))
         return canvas
 
     files = {}
@@ -112,32 +128,12 @@ def _drawn(figure: s.Plot) -> tuple[dict[str, bytes], str]:
         if fallback:
             matplotlib.rcParams.update(fallback)
             canvas = draw()
-        for kind, metadata in _METADATA.items():
-            canvas.savefig(content := io.BytesIO(), format=kind, metadata=metadata)
+        # Laid out once here, since saving would draw the whole figure to do that.
+        FigureCanvasSVG(canvas)
+        ConstrainedLayoutEngine().execute(canvas)
+        canvas.set_layout_engine(None)
+        for kind in figure.formats:
+            canvas.savefig(content := io.BytesIO(), format=kind, metadata=_METADATA[kind])
             files[f"{figure.name}.{kind}"] = content.getvalue()
-            # The second format can reuse the first one's layout.
-            canvas.set_layout_engine(None)
     files[f"{figure.name}.svg"] = _SVG_PADDING.sub(b"", files[f"{figure.name}.svg"])
     return files, lacking
-
-
-def _laid_out(table: s.Table) -> dict[str, Any]:
-    """Headings, and each entry as a value and an interval. Columns with nothing in them go."""
-    frame = table.frame.head(_SHOWN_ROWS)
-    shown = {}
-    for name, how in table.shown.items():
-        plain = name.replace("_", " ").capitalize()
-        heading, form = how if isinstance(how, tuple) else (plain, how)
-        if name in frame and (frame[name].any() if form is s.yes else frame[name].notna().any()):
-            shown[name] = heading, form
-
-    def entry(record: dict[str, Any], name: str) -> tuple[str, str]:
-        form = shown[name][1]
-        value = form(record[name])
-        return value, s.with_interval(record, name, form).removeprefix(value).strip()
-
-    return {
-        "headings": [heading for heading, _ in shown.values()],
-        "kinds": ["text" if form is s.text else "number" for _, form in shown.values()],
-        "rows": [[entry(record, name) for name in shown] for record in frame.to_dict("records")],
-    }
