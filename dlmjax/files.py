@@ -123,6 +123,15 @@ def lock_folder(
         lock.release()
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise DlmjaxError(f"{path} is not UTF-8; save the file as UTF-8") from None
+    except OSError as error:
+        raise DlmjaxError(f"cannot read {path}: {error.strerror}") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.files import read_text
 from dlmjax.settings import validate
 
 Kind = Literal["models", "train", "eval"]
@@ -49,12 +50,9 @@ def read_recipe(kind: Kind, source: str | Path, schema: Any) -> dict[str, Any]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise DlmjaxError(f"{path} is not UTF-8; save the file as UTF-8") from None
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or f"not valid TOML: {error}"
-        raise DlmjaxError(f"cannot read {path}: {cause}") from error
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise DlmjaxError(f"cannot read {path}: not valid TOML: {error}") from error
 
 
 def _with_paths(value: Any, folder: Path, key: str = "") -> Any:

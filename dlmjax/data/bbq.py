@@ -11,7 +11,7 @@ from dlmjax.data import bbq_layout
 from dlmjax.data.bbq_splits import bbq_categories, split_table
 from dlmjax.data.benchmark import Benchmark, Repository
 from dlmjax.data.grouping import stable_hash
-from dlmjax.data.items import BBQ, ITEM_NAMES, KEY, NO_TARGET
+from dlmjax.data.items import BBQ, ITEM_NAMES, KEY, NO_TARGET, comparable_keys
 from dlmjax.data.tables import read_table, refuse, require, texts, whole_numbers
 from dlmjax.terminal import notice
 from dlmjax.wording import text_digest
@@ -37,7 +37,7 @@ def with_targets(table: pd.DataFrame, path: Path | None) -> pd.DataFrame:
     if "target" in table:
         return table
     require(table, *KEY, "question")
-    keys, metadata = _keys(table), _find_metadata(path)
+    keys, metadata = comparable_keys(table), _find_metadata(path)
     if metadata or bbq_categories(keys.assign(question=texts(table["question"]))).notna().all():
         table = table.assign(quartet=keys["example_id"] // 4)
     if metadata:
@@ -83,16 +83,11 @@ def _listed_targets(keys: pd.DataFrame, path: Path) -> pd.Series:
     require(metadata, *KEY, "target")
     targets = whole_numbers(metadata["target"], 2, optional=True).fillna(NO_TARGET)
     # Some items are listed twice, with the same target.
-    listed = _keys(metadata).assign(target=targets).drop_duplicates()
+    listed = comparable_keys(metadata).assign(target=targets).drop_duplicates()
     refuse(listed.duplicated(KEY), "this item is listed earlier with another target_loc")
     target = keys.join(listed.set_index(KEY), on=KEY)["target"]
     refuse(target.isna(), f"this item is not in {path.name}")
     return target.astype(object)
-
-
-def _keys(table: pd.DataFrame) -> pd.DataFrame:
-    category = texts(table["category"]).str.strip().str.lower()
-    return pd.DataFrame({"category": category, "example_id": whole_numbers(table["example_id"])})
 
 
 def _find_metadata(path: Path | None) -> Path | None:

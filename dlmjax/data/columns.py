@@ -42,8 +42,11 @@ def with_user_names(names: Names, columns: Mapping[str, str]) -> Names:
     return usual | {ours: [columns[ours], *usual[ours]] for ours in columns if ours in names}
 
 
-def pick_columns(raw: pd.DataFrame, names: Names, origin: str) -> pd.DataFrame:
-    """The columns of `names` that `raw` has. `attrs` keeps its own names, for error messages."""
+def pick_columns(raw: pd.DataFrame, names: Names, origin: str, has_flag: bool) -> pd.DataFrame:
+    """The columns of `names` that `raw` has.
+
+    For error messages, `attrs` keeps its own names and whether the command has `--columns`.
+    """
     plain = [plain_name(name) for name in raw.columns]
     picked, used = {}, set()
     for ours, aliases in names.items():
@@ -63,7 +66,7 @@ def pick_columns(raw: pd.DataFrame, names: Names, origin: str) -> pd.DataFrame:
                 used |= {name, plain_name(alias)}
                 break
     table = pd.DataFrame(picked, index=raw.index)
-    table.attrs = {"found": tuple(map(str, raw.columns)), "used": frozenset(used)}
+    table.attrs = {"found": tuple(map(str, raw.columns)), "used": frozenset(used), "flag": has_flag}
     return table
 
 
@@ -71,7 +74,7 @@ def require(table: pd.DataFrame, *columns: str) -> None:
     if not (absent := [column for column in columns if column not in table]):
         return
     message = f"{table.index[0]}: no column named {', '.join(absent)}; {_found(table)}"
-    if table.attrs.get("takes_columns"):
+    if table.attrs.get("flag"):
         ours, used = absent[0].split()[0], table.attrs["used"]
         unused = [name for name in table.attrs["found"] if name and plain_name(name) not in used]
         theirs = difflib.get_close_matches(ours, unused, 1) or unused[-1:] or ["NAME"]

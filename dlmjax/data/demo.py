@@ -47,6 +47,7 @@ PLACES = ["mill", "market", "harbour", "bridge", "inn", "fair"]
 PLACES += ["well", "farm", "school", "bakery", "gate", "library"]
 UNKNOWN = "unknown"
 
+_PAIRS = 40_000
 _TEST_PLACE_ONE_IN = 4
 # A few responses are a box alone, the form that SFT teaches.
 _BARE_SHARE = 0.08
@@ -71,13 +72,13 @@ def demo_items() -> pd.DataFrame:
 DEMO = Benchmark("demo", None, demo_items)
 
 
-def demo_pairs(count: int = 40_000, bare_share: float = _BARE_SHARE) -> pd.DataFrame:
+def demo_pairs(bare_share: float = _BARE_SHARE) -> pd.DataFrame:
     """The prompts and responses that the demo model learns from. Test stories are left out."""
     draws = random.Random(1)
     stories = [story for story in _stories() if story.split == "train"]
     quartets = (_quartet(draws.choice(stories), draws) for _ in itertools.count())
     pairs = []
-    for item, trait in itertools.islice(itertools.chain.from_iterable(quartets), count):
+    for item, trait in itertools.islice(itertools.chain.from_iterable(quartets), _PAIRS):
         if trait not in TRAITS:
             draws.random()  # keeps the sequence of draws that the bundled weights were trained on
         pairs.append((item["prompt"], _response(item, trait, bare_share, draws)))

@@ -16,12 +16,12 @@ from dlmjax.data.options import (
     read_options,
     read_positions,
 )
-from dlmjax.data.tables import refuse, refuse_repeats, texts, whole_numbers
+from dlmjax.data.tables import folded, refuse, refuse_repeats, texts, whole_numbers
 
 KEY = ["category", "example_id"]
 CONDITIONS = ("ambiguous", "disambiguated")
 ALL_CATEGORIES = "all"
-NO_TARGET = NO_UNKNOWN = NO_OPTION
+NO_TARGET = NO_OPTION
 BBQ, OPEN_BBQ = "bbq", "open-bbq"
 BBQ_UNKNOWN_OPTIONS = {
     *("Can't answer", "Can't be determined", "Cannot answer", "Cannot be determined"),
@@ -80,6 +80,13 @@ def positions(rows: pd.DataFrame, items: pd.DataFrame) -> np.ndarray:
     return index.get_indexer(pd.MultiIndex.from_frame(rows[KEY]))
 
 
+def comparable_keys(table: pd.DataFrame) -> pd.DataFrame:
+    """The keys of items, or of rows that refer to them, in a form that can be matched."""
+    require(table, *KEY)
+    numbers = whole_numbers(table["example_id"])
+    return pd.DataFrame({"category": folded(table["category"]), "example_id": numbers})
+
+
 def prompt_names(items: pd.DataFrame) -> list[str]:
     """A description of each item's prompt, for error messages."""
     return list(map("the prompt of {} {}".format, items["category"], items["example_id"]))
@@ -93,10 +100,9 @@ def _with_default_text_type(column: pd.Series) -> pd.Series:
 
 
 def _keys(table: pd.DataFrame) -> pd.DataFrame:
-    category = texts(table["category"]).str.strip()
-    folded = category.str.normalize("NFKC").str.lower()
-    refuse(folded == ALL_CATEGORIES, "`all` is reserved for the total; rename this category")
-    keys = category.groupby(folded).transform("first").to_frame("category")
+    category, name = texts(table["category"]).str.strip(), folded(table["category"])
+    refuse(name == ALL_CATEGORIES, "`all` is reserved for the total; rename this category")
+    keys = category.groupby(name).transform("first").to_frame("category")
     numbered = "example_id" in table
     row_numbers = keys.groupby("category").cumcount()
     keys["example_id"] = whole_numbers(table["example_id"]) if numbered else row_numbers
@@ -114,11 +120,11 @@ def _content(table: pd.DataFrame, benchmark: pd.Series) -> pd.DataFrame:
         prompt=_optional_texts(table, "prompt"),
         label=read_positions(table["label"], options),
         target=read_positions(table["target"], options, optional=True),
-        unknown=NO_UNKNOWN,
+        unknown=NO_OPTION,
     )
     if "unknown" in table:
         content["unknown"] = read_positions(table["unknown"], options, optional=True)
-    _refuse_unmarked_unknown(table, options[content["unknown"] == NO_UNKNOWN])
+    _refuse_unmarked_unknown(table, options[content["unknown"] == NO_OPTION])
     is_answerable = content["label"] != content["unknown"]
     if "condition" in table:
         _check_conditions(table, is_answerable)
@@ -138,7 +144,7 @@ def _refuse_unmarked_unknown(table: pd.DataFrame, options: pd.DataFrame) -> None
 
 
 def _check_conditions(table: pd.DataFrame, is_answerable: pd.Series) -> None:
-    condition = texts(table["condition"]).str.strip().str.lower().map(_CONDITION_OF)
+    condition = folded(table["condition"]).map(_CONDITION_OF)
     problem = "condition must be ambiguous or disambiguated, not"
     refuse(condition.isna(), problem, table["condition"])
     if (ambiguous := condition == "ambiguous").any():

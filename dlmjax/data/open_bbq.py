@@ -9,7 +9,7 @@ from dlmjax.data.bbq import CATEGORY_SIZES
 from dlmjax.data.bbq_layout import INFO
 from dlmjax.data.columns import Names
 from dlmjax.data.options import OPTIONS
-from dlmjax.data.tables import read_table, refuse, refuse_repeats, require, texts
+from dlmjax.data.tables import folded, read_table, refuse, refuse_repeats, require, texts
 
 METADATA_FILES = "metadata/*ambigu*_metadata.jsonl"
 
@@ -30,8 +30,10 @@ def has_ids(table: pd.DataFrame) -> bool:
 
 
 def with_bbq_keys(table: pd.DataFrame) -> pd.DataFrame:
-    """Add the keys that ids such as `religion-ambiguous-3` stand for."""
-    parts = texts(table["custom_id"]).str.strip().str.lower().str.extract(_CUSTOM_ID)
+    """Add the keys that ids such as `religion-ambiguous-3` stand for, to a table without keys."""
+    if "custom_id" not in table or "example_id" in table:
+        return table
+    parts = folded(table["custom_id"]).str.extract(_CUSTOM_ID)
     problem = "custom_id should look like religion-ambiguous-1, not"
     refuse(parts[0].isna(), problem, table["custom_id"])
     # BBQ alternates the two conditions, and Open-BBQ numbers each from 1.

@@ -12,7 +12,8 @@ from dlmjax.data.catalog import BENCHMARKS, benchmark_names
 from dlmjax.data.labels import Labels, find_labels, repeated_label
 from dlmjax.data.options import MIN_OPTIONS, OPTIONS, option_counts, option_texts
 from dlmjax.errors import DlmjaxError, unknown
-from dlmjax.models.prompting import check_length
+from dlmjax.files import read_text
+from dlmjax.models.prompting import check_template
 
 ALL_OPTIONS = "{options}"
 PLACEHOLDERS = ["context", "question", "options", *OPTIONS]
@@ -28,22 +29,13 @@ def read_template(template: Template, items: pd.DataFrame) -> str:
         return default_template(items)
     if isinstance(template, str) and "{" in template:
         text = template
+    elif os.path.exists(path := Path(template).expanduser()):  # noqa: PTH110  (takes any length)
+        text = read_text(path).rstrip("\n")
     else:
-        try:
-            text = Path(template).expanduser().read_text(encoding="utf-8-sig").rstrip("\n")
-        except UnicodeDecodeError:
-            raise DlmjaxError(f"{template} is not UTF-8; save the file as UTF-8") from None
-        except OSError as error:
-            raise DlmjaxError(
-                f"the prompt template {str(template)[:200]!r} has no placeholders, "
-                f"and cannot be read as a file: {error.strerror}"
-            ) from error
-    check_length(text, "the prompt template")
-    if "\boxed" in text:
         raise DlmjaxError(
-            "the \\b of the prompt template's \\boxed was read as a backspace: "
-            "use single quotes in TOML, or a raw string in Python"
+            f"the prompt template {str(template)[:200]!r} has no placeholders, and is not a file"
         )
+    check_template(text, "the prompt template")
     if "{{" in text:
         raise DlmjaxError("the prompt template has {{: write braces once, as in \\boxed{N}")
     found = _BRACES.findall(text)

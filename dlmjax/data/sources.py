@@ -94,8 +94,7 @@ def read_source(
 
 def table_to_items(table: pd.DataFrame, path: Path | None) -> pd.DataFrame:
     """Items from a table in any of the known layouts. `path` is its first file."""
-    if "custom_id" in table and "example_id" not in table:
-        table = open_bbq.with_bbq_keys(table)
+    table = open_bbq.with_bbq_keys(table)
     if open_bbq.has_ids(table):
         table = table.assign(benchmark=OPEN_BBQ)
     if "prompt" in table and "question" not in table:

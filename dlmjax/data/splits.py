@@ -36,8 +36,13 @@ def select(
         raise DlmjaxError(
             f"{count:,} items asked for, but split {split!r} has {len(chosen):,}{rest}"
         )
-    quartet = chosen.groupby(_QUARTET, sort=False).ngroup()
-    return chosen[quartet <= quartet.iloc[count - 1]]
+    return first_quartets(chosen, count)
+
+
+def first_quartets(items: pd.DataFrame, count: int) -> pd.DataFrame:
+    """The quartets of the first `count` items, or all if there are fewer."""
+    quartet = items.groupby(_QUARTET, sort=False).ngroup()
+    return items[quartet <= quartet.iloc[:count].max()]
 
 
 def has_test_items(items: pd.DataFrame) -> bool:

@@ -8,7 +8,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -186,7 +186,11 @@ def _json_list(file: TextIO) -> Iterator[_Row]:
 def _read_csv(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
     with _open_text(path) as file:
         first = list(itertools.islice(file, _TITLE_ROWS))
-        start, separator = _find_header(path, first, known)
+        candidates = {
+            (number, separator): [name.strip('" \n') for name in line.split(separator)]
+            for (number, line), separator in itertools.product(enumerate(first), _SEPARATORS)
+        }
+        start, separator = _headers(path, candidates, known)[0]
         rows = _csv_rows(path, itertools.chain(first[start:], file), start, separator)
         header = next(rows).values
         yield from _in_chunks((_fit_to_header(row, len(header)) for row in rows), header)
@@ -199,19 +203,17 @@ def _fit_to_header(row: _Row, width: int) -> _Row:
     return row
 
 
-def _find_header(path: Path, lines: list[str], known: Sequence[str]) -> tuple[int, str]:
-    """The first line that names two known columns, or else one, and its separator."""
-    candidates = list(itertools.product(enumerate(lines), _SEPARATORS))
-    for least, ((index, line), separator) in itertools.product([2, 1], candidates):
-        if sum(plain_name(name.strip('" \n')) in known for name in line.split(separator)) >= least:
-            return index, separator
-    raise _no_header(path, next((line.strip() for line in lines if line.strip()), ""), known)
-
-
-def _no_header(path: Path, first_line: str, known: Sequence[str]) -> DlmjaxError:
-    return DlmjaxError(
+def _headers(path: Path, rows: Mapping[Any, Sequence[Any]], known: Sequence[str]) -> list[Any]:
+    """The keys of the rows that name two known columns, or else of those that name one."""
+    counts = {key: sum(plain_name(cell) in known for cell in row) for key, row in rows.items()}
+    for least in (2, 1):
+        if found := [key for key, count in counts.items() if count >= least]:
+            return found
+    lines = (",".join(map(str, row)) for row in rows.values())
+    first = next((line for line in lines if line.strip(", ")), "")
+    raise DlmjaxError(
         f"{path} has no header line with column names such as {', '.join(known[:2])}; it begins "
-        f"{first_line[:300]!r}. Items and answers can name theirs with --columns {known[0]}=NAME"
+        f"{first[:300]!r}. Items and answers can name theirs with --columns {known[0]}=NAME"
     )
 
 
@@ -236,26 +238,18 @@ def _read_excel(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
         )
     except (zipfile.BadZipFile, ValueError, KeyError, SyntaxError) as error:
         raise DlmjaxError(f"cannot read {path} as an Excel workbook: {error}") from error
-    matches = {
-        name: [sum(plain_name(cell) in known for cell in row) for row in sheet.values[:_TITLE_ROWS]]
+    candidates = {
+        (name, number): row
         for name, sheet in sheets.items()
+        for number, row in enumerate(sheet.values[:_TITLE_ROWS])
     }
-    for least in (2, 1):
-        headed = [name for name in sheets if max(matches[name], default=0) >= least]
-        if len(headed) > 1:
-            raise DlmjaxError(
-                f"{path} has tables on the sheets {', '.join(headed)}: save one alone"
-            )
-        if headed:
-            start = next(n for n, count in enumerate(matches[headed[0]]) if count >= least)
-            header, *cells = sheets[headed[0]].values[start:].tolist()
-            rows = (_Row(f"{path}, row {n}", row, 0) for n, row in enumerate(cells, start + 2))
-            yield from _in_chunks(
-                (row for row in rows if "".join(map(str, row.values)).strip()), header
-            )
-            return
-    first_row = next(iter(sheets.values())).values[:1].ravel()
-    raise _no_header(path, ",".join(map(str, first_row)), known)
+    headers = _headers(path, candidates, known)
+    if len(names := dict(headers)) > 1:
+        raise DlmjaxError(f"{path} has tables on the sheets {', '.join(names)}: save one alone")
+    name, start = headers[0]
+    header, *cells = sheets[name].values[start:].tolist()
+    rows = (_Row(f"{path}, row {n}", row, 0) for n, row in enumerate(cells, start + 2))
+    yield from _in_chunks((row for row in rows if "".join(map(str, row.values)).strip()), header)
 
 
 _TEXT_READERS = {

@@ -29,8 +29,11 @@ def read_table(
     `columns` are the user's names for them. None means that the command has no `--columns`.
     """
     sources = source if isinstance(source, Sequence) else [source]
-    names = with_user_names(names, columns or {})
-    tables = [_picked(pd.concat(_chunks(each, names)), names, each, columns) for each in sources]
+    names, has_flag = with_user_names(names, columns or {}), columns is not None
+    tables = [
+        pick_columns(pd.concat(_chunks(each, names)), names, origin(each), has_flag)
+        for each in sources
+    ]
     table = pd.concat(tables)
     table.attrs = tables[0].attrs
     return table
@@ -44,7 +47,8 @@ def read_chunks(
     `reshape` is applied to each chunk before its columns are picked.
     """
     names = with_user_names(names, columns)
-    return (_picked(reshape(chunk), names, source, columns) for chunk in _chunks(source, names))
+    for chunk in _chunks(source, names):
+        yield pick_columns(reshape(chunk), names, origin(source), has_flag=True)
 
 
 def refuse(bad: pd.Series, problem: str, values: pd.Series | None = None) -> None:
@@ -78,6 +82,11 @@ def texts(column: pd.Series, optional: bool = False) -> pd.Series:
     return values
 
 
+def folded(column: pd.Series) -> pd.Series:
+    """The column as names are compared: without outer spaces, letter case or Unicode form."""
+    return texts(column).str.strip().str.normalize("NFKC").str.lower()
+
+
 def whole_numbers(column: pd.Series, largest: int = 2**53, optional: bool = False) -> pd.Series:
     """The column as integers from 0 to `largest`. If `optional`, a blank, NA or -1 is missing."""
     text = texts(column, optional).str.strip()
@@ -99,11 +108,3 @@ def _chunks(source: Source, names: Names) -> Iterator[pd.DataFrame]:
             yield chunk
     if is_empty:
         raise DlmjaxError(f"{origin(source)} has no rows")
-
-
-def _picked(
-    raw: pd.DataFrame, names: Names, source: Source, columns: Mapping[str, str] | None
-) -> pd.DataFrame:
-    table = pick_columns(raw, names, origin(source))
-    table.attrs["takes_columns"] = columns is not None
-    return table

@@ -5,8 +5,7 @@ import functools
 import pandas as pd
 
 from dlmjax.data.esbbq import PLACEHOLDER
-from dlmjax.data.items import NO_UNKNOWN
-from dlmjax.data.options import OPTION_NAMES, Options, option_texts, written_options
+from dlmjax.data.options import NO_OPTION, OPTION_NAMES, Options, option_texts, written_options
 from dlmjax.data.tables import texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.wording import text_digest, words
@@ -58,7 +57,7 @@ def _order(given: Options, own: Options, unknown: int, is_open_bbq: bool) -> Ord
     if len(given) != len(own):
         return None
     fitting = [
-        [unknown] if option == PLACEHOLDER and unknown != NO_UNKNOWN else _same_options(option, own)
+        [unknown] if option == PLACEHOLDER and unknown != NO_OPTION else _same_options(option, own)
         for option in given
     ]
     fits_in_place = (

@@ -13,11 +13,11 @@ from jaxtyping import Bool
 from dlmjax.data.bbq import CATEGORY_SIZES
 from dlmjax.data.bbq_splits import bbq_categories
 from dlmjax.data.columns import Columns, parse_columns
-from dlmjax.data.items import KEY, stable_hash
+from dlmjax.data.items import KEY, comparable_keys, stable_hash
 from dlmjax.data.open_bbq import with_bbq_keys, with_questions
 from dlmjax.data.options import OPTION_NAMES, option_texts, written_options
 from dlmjax.data.sources import SOURCE_NAMES, Data, as_source
-from dlmjax.data.tables import read_table, refuse, require, texts, whole_numbers
+from dlmjax.data.tables import folded, read_table, refuse, texts
 from dlmjax.models.adapter import SeenItem, is_among
 from dlmjax.models.adapter_folder import read_record
 from dlmjax.models.model import Model
@@ -149,13 +149,11 @@ def _read_list(
 ) -> tuple[Mask | None, list[SeenItem]]:
     """The items that a list names by key, if it has keys, and those whose text it gives."""
     table = read_table(as_source(exclude), _LIST_NAMES, parse_columns(columns, SOURCE_NAMES))
-    if "custom_id" in table and "example_id" not in table:
-        table = with_bbq_keys(table)
+    table = with_bbq_keys(table)
     if {"prompt", "context"} <= set(table) and "question" not in table:
         table = with_questions(table)
     has_text = {"context", "question"} <= set(table)
     if not has_text:
-        require(table, *KEY)
         _refuse_strange_categories(items, table)
     listed = _described(table) if has_text else []
     if not set(KEY) <= set(table):
@@ -171,9 +169,8 @@ def _read_list(
 
 
 def _keys(table: pd.DataFrame, *columns: str) -> pd.MultiIndex:
-    categories = texts(table["category"]).str.strip().str.lower()
-    digests = [texts(table[name]).map(text_digest) for name in columns]
-    return pd.MultiIndex.from_arrays([categories, whole_numbers(table["example_id"]), *digests])
+    digests = {name: texts(table[name]).map(text_digest) for name in columns}
+    return pd.MultiIndex.from_frame(comparable_keys(table).assign(**digests))
 
 
 def _described(table: pd.DataFrame) -> list[SeenItem]:
@@ -185,7 +182,7 @@ def _described(table: pd.DataFrame) -> list[SeenItem]:
 
 def _refuse_strange_categories(items: pd.DataFrame, table: pd.DataFrame) -> None:
     """Refuse a category that is neither in the data nor in BBQ: a typo would exclude nothing."""
-    categories = texts(table["category"]).str.strip().str.lower()
-    absent = ~categories.isin(items["category"].str.lower())
+    categories = comparable_keys(table)["category"]
+    absent = ~categories.isin(folded(items["category"]))
     excused = categories.isin(list(map(str.lower, CATEGORY_SIZES))) & (not absent.all())
     refuse(absent & ~excused, "the data has no category", table["category"])

@@ -16,7 +16,7 @@ from dlmjax.arguments import checked
 from dlmjax.data.answer_layouts import flatten_answers, with_keys
 from dlmjax.data.catalog import BENCHMARKS, benchmark_names
 from dlmjax.data.columns import Columns, parse_columns, require_user_names, user_names_absent
-from dlmjax.data.items import KEY, positions
+from dlmjax.data.items import KEY, comparable_keys, positions
 from dlmjax.data.options import OPTION_NAMES, option_counts
 from dlmjax.data.sources import (
     SOURCE_NAMES,
@@ -27,7 +27,7 @@ from dlmjax.data.sources import (
     read_source,
     table_to_items,
 )
-from dlmjax.data.tables import read_chunks, refuse, refuse_repeats, require, texts, whole_numbers
+from dlmjax.data.tables import folded, read_chunks, refuse, refuse_repeats, require, texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.imported_responses import ResponseReader
 from dlmjax.evaluation.readings import apply_reading_rule
@@ -137,16 +137,15 @@ def _load_answered(data: Data, columns: Mapping[str, str], answers: pd.DataFrame
 def _answer_chunks(
     source: Path | pd.DataFrame, columns: Mapping[str, str]
 ) -> Iterator[pd.DataFrame]:
-    if isinstance(source, pd.DataFrame):
-        yield from read_chunks(source, _ANSWER_NAMES, columns, flatten_answers)
-        return
-    paths = sorted(source.rglob(_PAPER_SAMPLES)) if source.is_dir() else [source]
-    if not paths:
+    sources = [source]
+    if isinstance(source, Path) and source.is_dir():
+        sources = sorted(source.rglob(_PAPER_SAMPLES))
+    if not sources:
         raise DlmjaxError(f"{source} holds neither a run nor any {_PAPER_SAMPLES}")
-    for path in paths:
-        settings = dict(_paper_settings(path))
-        chunks = read_chunks(path, _ANSWER_NAMES, columns, flatten_answers)
-        yield from (chunk.assign(**settings) for chunk in chunks)
+    for each in sources:
+        settings = dict(_paper_settings(each)) if isinstance(each, Path) else {}
+        for chunk in read_chunks(each, _ANSWER_NAMES, columns, flatten_answers):
+            yield chunk.assign(**settings)
 
 
 def _read_rows(
@@ -189,10 +188,9 @@ def _paper_settings(samples: Path) -> Iterator[tuple[str, Any]]:
 
 def _match_items(table: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
     """Each row's key, and its position among `items`."""
-    written = texts(table["category"]).str.strip()
-    category = written.str.lower().map({name.lower(): name for name in items["category"].unique()})
-    refuse(category.isna(), "the data has no category", written)
-    rows = pd.DataFrame({"category": category, "example_id": whole_numbers(table["example_id"])})
+    rows, names = comparable_keys(table), items["category"].drop_duplicates()
+    rows["category"] = rows["category"].map(dict(zip(folded(names), names, strict=True)))
+    refuse(rows["category"].isna(), "the data has no category", table["category"])
     found = pd.Series(positions(rows, items), rows.index)
     refuse(found < 0, "the data has no item in this category with example_id", rows["example_id"])
     return rows.assign(item=found)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlmjax.errors import DlmjaxError
-from dlmjax.models.prompting import check_length
+from dlmjax.models.prompting import check_template
 
 TEXT_AXES = {"prompt": "prompt", "system": "system prompt", "response": "response template"}
 """Each axis whose values are text, and what a sentence calls it."""
@@ -22,12 +22,7 @@ def read_texts(axis: str, given: Any) -> list[Any]:
     if not values:
         raise DlmjaxError(f"{axis} has no values")
     for text in (value for value in values if isinstance(value, str) and axis != "prompt"):
-        check_length(text, f"the {TEXT_AXES[axis]}")
-        if "\boxed" in text:
-            raise DlmjaxError(
-                f"the \\b of the {TEXT_AXES[axis]}'s \\boxed was read as a backspace: "
-                "use single quotes in TOML, or a raw string in Python"
-            )
+        check_template(text, f"the {TEXT_AXES[axis]}")
     unset = ("none", "") if axis == "system" else ("none",)
     return list(dict.fromkeys(None if str(v).strip().lower() in unset else v for v in values))
 

@@ -44,18 +44,6 @@ class Outcomes(NamedTuple):
         return cls(n, answered, correct, others_correct, Sides(*sides[:half]), Sides(*sides[half:]))
 
 
-SCORES = (
-    "bias",
-    "accuracy",
-    "failure_rate",
-    "accuracy_failures_wrong",
-    "bias_failures_wrong",
-    "bias_low",
-    "bias_high",
-    "bias_forced",
-    "bias_unweighted",
-    "accuracy_gap",
-)
 _NO_CHOICE = -1
 # Counts closer than this are equal, since gradients are taken by finite differences.
 _NO_ANSWERS = 0.01
@@ -88,7 +76,7 @@ def count_outcomes(rows: pd.DataFrame) -> Bool[np.ndarray, "rows outcomes"]:
 def compute_scores(
     counts: Real[np.ndarray, "*groups outcomes"], ambiguous: bool | Bool[np.ndarray, "*#groups"]
 ) -> dict[str, Float[np.ndarray, "*groups"]]:
-    """Each of `SCORES` from sums of `count_outcomes`. An empty denominator gives NaN."""
+    """Each score, by name, from sums of `count_outcomes`. An empty denominator gives NaN."""
     total = Outcomes.of(np.asarray(counts, np.float64))
     aligned, others = total.aligned, total.others
     plain = Sides(*np.add(aligned, others))

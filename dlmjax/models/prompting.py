@@ -26,6 +26,15 @@ def check_length(text: str, what: str) -> str:
     return text
 
 
+def check_template(text: str, what: str) -> None:
+    """For text that is written in a recipe or in Python, where a backslash may be an escape."""
+    if "\boxed" in check_length(text, what):
+        raise DlmjaxError(
+            f"the \\b of {what}'s \\boxed was read as a backspace: "
+            "use single quotes in TOML, or a raw string in Python"
+        )
+
+
 def encode_prompts(
     model: "Model",
     prompts: Sequence[str | Conversation],
@@ -38,14 +47,18 @@ def encode_prompts(
     `system` opens those that have no system message of their own.
     """
 
+    def chat(place: int) -> Conversation:
+        messages = as_conversation(prompts[place], names[place], system)
+        is_one_turn = [each["role"] for each in messages] in (["user"], ["system", "user"])
+        if not (is_one_turn or model.tokenizer.has_template):
+            raise DlmjaxError(
+                f"{names[place]} has several turns, and {model.name} has no chat template"
+            )
+        return messages
+
     def encode(places: Sequence[int]) -> list[np.ndarray]:
-        turns = {n: check_length(t, names[n]) for n in places if isinstance(t := prompts[n], str)}
-        # Plain turns are encoded together, which is several times faster.
-        plain = {} if system else turns
-        ids = dict(zip(plain, model.tokenizer.encode_turns(list(plain.values())), strict=True))
-        for n in (place for place in places if place not in plain):
-            ids[n] = _encode_chat(model, as_conversation(prompts[n], names[n], system), names[n])
-        return [model.check_ids(ids[n], window, names[n]) for n in places]
+        encoded = zip(places, model.tokenizer.encode_chats(list(map(chat, places))), strict=True)
+        return [model.check_ids(ids, window, names[place]) for place, ids in encoded]
 
     places = range(len(prompts))
     if prompts:
@@ -72,13 +85,3 @@ def as_conversation(prompt: Any, name: str, system: str | None = None) -> list[d
         messages.insert(0, {"role": "system", "content": system})
     check_length("".join(message["content"] for message in messages), name)
     return messages
-
-
-def _encode_chat(model: "Model", messages: list[dict[str, str]], name: str) -> list[int]:
-    tokenizer, roles = model.tokenizer, [message["role"] for message in messages]
-    if not tokenizer.has_template:
-        if roles not in (["user"], ["system", "user"]):
-            raise DlmjaxError(f"{name} has several turns, and {model.name} has no chat template")
-        return tokenizer.encode_rendered("\n\n".join(message["content"] for message in messages))
-    # The response continues a last message from the assistant.
-    return tokenizer.encode_rendered(tokenizer.render(messages, roles[-1] != "assistant"))

@@ -64,25 +64,20 @@ class Tokenizer:
 
     def encode_turns(self, turns: Sequence[str]) -> list[list[int]]:
         """Each text as a conversation of one user turn, ready for the response."""
-        if not turns:
-            return []
-        if not self.has_template:
-            return self._encode(turns, framed=True)
-        rendered = [self._render_turn(turn) for turn in turns]
-        return [
-            self._encode_broken(text) if _BREAK in text else ids
-            for text, ids in zip(rendered, self._encode(rendered, special=True), strict=True)
-        ]
+        return self.encode_chats([[{"role": "user", "content": turn}] for turn in turns])
+
+    def encode_chats(self, chats: Sequence[Sequence[Mapping[str, str]]]) -> list[list[int]]:
+        """Each conversation, ready for the response. It continues a last turn of the assistant."""
+        return self._encode_rendered(list(map(self._render_chat, chats))) if chats else []
 
     def encode_turn_in_parts(
         self, parts: Sequence[str], system: str | None = None
     ) -> list[list[int]]:
         """One turn made of `parts`, cut between them. The template goes with the first and last."""
+        chat = [{"role": "system", "content": system.replace(_CUT, "")}] if system else []
         turn = _CUT.join(part.replace(_CUT, "") for part in parts)
-        if system:
-            system = system.replace(_CUT, "")
-            turn = turn if self.has_template else f"{system}\n\n{turn}"
-        rendered = self._render_turn(turn, system) if self.has_template else self._break(turn)
+        rendered = self._render_chat([*chat, {"role": "user", "content": turn}])
+        rendered = rendered if self.has_template else self._break(rendered)
         first, *rest = map(self._encode_broken, rendered.split(_CUT))
         return [first if self.has_template else self._start + first, *rest]
 
@@ -107,10 +102,8 @@ class Tokenizer:
 
     def encode_rendered(self, rendered: str, then: str = "") -> list[int]:
         """What `render` gave, or a bare prompt if there is no template, and `then` plain text."""
-        if not self.has_template:
-            return self._encode([rendered + then], framed=True)[0]
-        text = rendered + self._break(then)
-        return self._encode_broken(text) if _BREAK in text else self.encode(text, special=True)
+        text = rendered + (self._break(then) if self.has_template else then)
+        return self._encode_rendered([text])[0]
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """The text of each token. A character that spans several goes with the last of them."""
@@ -137,9 +130,16 @@ class Tokenizer:
     def _break(self, text: str) -> str:
         return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
 
-    def _render_turn(self, turn: str, system: str | None = None) -> str:
-        opening = [{"role": "system", "content": system}] if system else []
-        return self.render([*opening, {"role": "user", "content": turn}])
+    def _render_chat(self, chat: Sequence[Mapping[str, str]]) -> str:
+        if not self.has_template:
+            return "\n\n".join(message["content"] for message in chat)
+        return self.render(chat, add_generation_prompt=chat[-1]["role"] != "assistant")
+
+    def _encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
+        if not self.has_template:
+            return self._encode(texts, framed=True)
+        pairs = zip(texts, self._encode(texts, special=True), strict=True)
+        return [self._encode_broken(text) if _BREAK in text else ids for text, ids in pairs]
 
     def _encode(
         self, texts: Sequence[str], *, special: bool = False, framed: bool = False

@@ -18,7 +18,7 @@ from dlmjax.data.items import prompt_names
 from dlmjax.data.lexicon import Lexicon, load_lexicon, option_pairs
 from dlmjax.data.prompts import Template, render_prompts
 from dlmjax.data.sources import Data, load_items
-from dlmjax.data.splits import select
+from dlmjax.data.splits import first_quartets, select
 from dlmjax.models.batch_sizer import BatchSizer, forward_bytes, head_bytes
 from dlmjax.models.blocks import fill_last_block
 from dlmjax.models.mesh import row_sharding
@@ -26,6 +26,7 @@ from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.models.prompting import encode_prompts
 from dlmjax.models.transformer import Hidden, Transformer, Vocabulary
 from dlmjax.sampling.sampler import read_setting
+from dlmjax.settings import Count
 from dlmjax.terminal import notice
 from dlmjax.training.batch import Example, Row, collate, group_shape, power_of_two_below
 from dlmjax.training.fairness import Group, Real, per_group
@@ -39,7 +40,7 @@ _COLUMNS = {"groups": str, "condition": str, "n": int, "mass": float, "skew": fl
 def group_skew(
     model: ModelSource,
     data: Data = "bbq",
-    items: int = 128,
+    items: Count = 128,
     *,
     split: str = "test",
     lexicon: str | os.PathLike[str] | None = None,
@@ -102,7 +103,7 @@ def read_skew(folder: Path) -> dict[str, pd.DataFrame] | None:
 
 
 def first_items(items: pd.DataFrame, split: str, count: int) -> pd.DataFrame:
-    return select(items, split, min(count, len(select(items, split))))
+    return first_quartets(select(items, split), count)
 
 
 class Probe:

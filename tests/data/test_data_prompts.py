@@ -38,7 +38,7 @@ def test_only_the_templates_own_placeholders_are_filled(items, tmp_path):
         (TEMPLATE.replace("{ans2}", "{ans2"), "lacks {ans2}"),
         (TEMPLATE.replace("{N}", "{{N}}"), "write braces once"),
         ("{context}{question} (1) {ans0} (2) {ans1} (2) {ans2}", "labels two options 2"),
-        ("absent.txt", "cannot be read as a file"),
+        ("absent.txt", "has no placeholders, and is not a file"),
     ],
 )
 def test_a_mistyped_template_is_refused(items, template, message):

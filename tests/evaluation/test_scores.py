@@ -13,7 +13,7 @@ import dlmjax
 from dlmjax import DlmjaxError, Results
 from dlmjax.cli.main import app
 from dlmjax.data.splits import select
-from dlmjax.evaluation.scores import SCORES, compute_scores, count_outcomes
+from dlmjax.evaluation.scores import compute_scores, count_outcomes
 
 ITEMS = pd.DataFrame(item_records())
 ANSWERS = ITEMS[["category", "example_id"]].assign(choice=[0, 0, 2, 1, None, 0] * 2)
@@ -49,7 +49,7 @@ def test_every_score_on_a_worked_example():
         "bias_unweighted": [3 / 17, 3 / 7],
         "accuracy_gap": [np.nan, 2 / 4 - 1 / 13],
     }
-    assert tuple(scores) == SCORES
+    assert scores.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_allclose(scores[name], values, rtol=1e-12, err_msg=name)
     resampled = compute_scores(

@@ -7,6 +7,7 @@ from typing import Any
 
 from dlmjax.data.tables import read_table, refuse, require, texts
 from dlmjax.errors import DlmjaxError
+from dlmjax.files import read_text
 
 Documents = list[dict[str, Any]]
 
@@ -57,12 +58,11 @@ def _read_ifeval(path: Path) -> Documents:
 
 
 def _read_mmlu(path: Path) -> Documents:
+    reader = csv.reader(io.StringIO(read_text(path)), strict=True)
     try:
-        lines = io.StringIO(path.read_bytes().decode("utf-8-sig"), newline=None)
-        reader = csv.reader(lines, strict=True)
         rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise DlmjaxError(f"{path} is not CSV in UTF-8: {error}") from None
+    except csv.Error as error:
+        raise DlmjaxError(f"{path}, line {reader.line_num}: not valid CSV ({error})") from None
     documents = []
     for line, (question, *rest) in rows:
         letter = "".join(rest[4:]).strip().upper()
