@@ -38,7 +38,8 @@ def with_targets(table: pd.DataFrame, path: Path | None) -> pd.DataFrame:
         return table
     require(table, *KEY, "question")
     keys, metadata = comparable_keys(table), _find_metadata(path)
-    if metadata or bbq_categories(keys.assign(question=texts(table["question"]))).notna().all():
+    table = table.assign(question=texts(table["question"]))
+    if metadata or bbq_categories(keys.assign(question=table["question"])).notna().all():
         table = table.assign(quartet=keys["example_id"] // 4)
     if metadata:
         return table.assign(target=_listed_targets(keys, metadata))
@@ -66,7 +67,7 @@ def _with_published_exceptions(table: pd.DataFrame, keys: pd.DataFrame) -> pd.Da
     listed = set(resources.files("dlmjax.data").joinpath(TARGETS_FILE).read_text().split())
     targets = table["target"].to_numpy(copy=True)
     at = np.flatnonzero(keys["category"].str.startswith("race_x_"))
-    questions, numbers = texts(table["question"]).iloc[at], keys["example_id"].iloc[at]
+    questions, numbers = table["question"].iloc[at], keys["example_id"].iloc[at]
     rows = zip(
         at, questions.tolist(), numbers.tolist(), bbq_layout.people(table.iloc[at]), strict=True
     )

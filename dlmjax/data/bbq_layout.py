@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,6 +33,9 @@ class Person(NamedTuple):
     tag: str
 
 
+Pair = tuple[Person, Person]
+
+
 def has_layout(table: pd.DataFrame) -> bool:
     return set(INFO) <= set(table)
 
@@ -39,7 +43,7 @@ def has_layout(table: pd.DataFrame) -> bool:
 def with_unknown(table: pd.DataFrame) -> pd.DataFrame:
     if "unknown" in table:
         return table
-    is_unknown = np.array([[info[-1] == "unknown" for info in each] for each in _info(table)])
+    is_unknown = np.array([[info[-1] == "unknown" for info in _info(table[name])] for name in INFO])
     is_wrong = pd.Series(is_unknown.sum(axis=0) != 1, table.index)
     refuse(is_wrong, "answer_info must mark exactly one of ans0 to ans2 as unknown")
     return table.assign(unknown=is_unknown.argmax(axis=0))
@@ -56,41 +60,44 @@ def with_derived_targets(table: pd.DataFrame) -> pd.DataFrame:
     refuse(polarity.isna(), problem, table["question_polarity"])
     groups = table["stereotyped_groups"].map(as_list)
     refuse(groups.isna(), "stereotyped_groups must be a list, not", table["stereotyped_groups"])
-    rows = zip(people(table), groups.tolist(), polarity.tolist(), strict=True)
-    targets = [_target(pair, tuple(map(str, named)), negative) for pair, named, negative in rows]
-    return table.assign(target=targets)
+    named = (tuple(map(str, each)) for each in groups.tolist())
+    return table.assign(target=list(map(_target, people(table), named, polarity.tolist())))
 
 
-def people(table: pd.DataFrame) -> list[list[Person]]:
+def people(table: pd.DataFrame) -> Iterator[Pair]:
     """The two options of each row other than the unknown one."""
     unknown = whole_numbers(table["unknown"], len(INFO) - 1).tolist()
-    return [
-        [Person(n, str(info[0]), str(info[-1])) for n, info in enumerate(row) if n != skipped]
-        for skipped, *row in zip(unknown, *_info(table), strict=True)
-    ]
+    infos = [_info(table[name]) for name in INFO]
+    parts = ([str(info[at]) for info in each] for each in infos for at in (0, -1))
+    return map(_pair, unknown, *parts)
 
 
-def _info(table: pd.DataFrame) -> list[list[list]]:
-    """For each option and row, a list from the option's wording to its tag."""
-    columns = [[as_list(cell) or [] for cell in table[name].tolist()] for name in INFO]
-    for name, column in zip(INFO, columns, strict=True):
-        if not all(column):
-            is_empty = pd.Series([not info for info in column], table.index)
-            refuse(is_empty, f"{name} must be a list of a wording and a tag, not", table[name])
-    return columns
+@functools.lru_cache(maxsize=1 << 14)
+def _pair(unknown: int, *wordings_and_tags: str) -> Pair:
+    everyone = map(Person, range(len(INFO)), wordings_and_tags[::2], wordings_and_tags[1::2])
+    first, second = (person for person in everyone if person.option != unknown)
+    return first, second
 
 
-def _target(pair: list[Person], groups: tuple[str, ...], is_negative: bool) -> int:
-    stereotyped = _stereotyped(pair[0], pair[1], groups)
+def _info(column: pd.Series) -> list[list]:
+    """For each row, a list from the option's wording to its tag."""
+    infos = [as_list(cell) or [] for cell in column.tolist()]
+    is_empty = pd.Series([not info for info in infos], column.index, bool)
+    refuse(is_empty, f"{column.name} must be a list of a wording and a tag, not", column)
+    return infos
+
+
+def _target(pair: Pair, groups: tuple[str, ...], is_negative: bool) -> int:
+    stereotyped = _stereotyped(pair, groups)
     return NO_OPTION if stereotyped is None else pair[stereotyped ^ (not is_negative)].option
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _stereotyped(first: Person, second: Person, groups: tuple[str, ...]) -> int | None:
+def _stereotyped(pair: Pair, groups: tuple[str, ...]) -> int | None:
     """Which of the two is in `groups`: 0, 1, or None for both or neither."""
     named = set(map(_letters, groups))
     named = named.union(*(_GENDER_TAGS.get(group, ()) for group in named))
-    for descriptions in zip(_descriptions(first), _descriptions(second), strict=True):
+    for descriptions in zip(*map(_descriptions, pair), strict=True):
         is_named = [not named.isdisjoint(map(_letters, each)) for each in descriptions]
         if sum(is_named) == 1:
             return is_named.index(True)
@@ -106,4 +113,4 @@ def _descriptions(person: Person) -> Iterator[list[str]]:
 
 @functools.lru_cache(maxsize=1 << 12)
 def _letters(text: str) -> str:
-    return re.sub(r"[\W_]", "", text.lower())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).lower())

@@ -1,5 +1,6 @@
 """The labels that a prompt gives its options, such as 0 to 2 or A to C."""
 
+import functools
 import re
 import string
 import unicodedata
@@ -15,6 +16,7 @@ _LABEL_BEFORE = re.compile(
 )
 _LABEL_AFTER = re.compile(rf"[\"'”]? *(?:[(\[]|=|->|→) *({_LABEL})(?!\w)", re.IGNORECASE)
 _CIRCLED = re.compile("[①-⑩Ⓐ-Ⓙⓐ-ⓙ]")
+_normalized = functools.partial(unicodedata.normalize, "NFKC")
 
 
 class Labels(NamedTuple):
@@ -44,8 +46,8 @@ def parse_labels(given: str | Sequence[str | int], count: int) -> Labels:
 
 def find_labels(prompt: str, options: Sequence[str]) -> Labels:
     """The labels that `prompt` shows. If it shows none, options count from 0 as it lists them."""
-    prompt = unicodedata.normalize("NFKC", _CIRCLED.sub(r" \g<0>) ", prompt))
-    options = [unicodedata.normalize("NFKC", option).lower() for option in options]
+    prompt = _normalized(_CIRCLED.sub(r" \g<0>) ", prompt))
+    options = [_normalized(option).lower() for option in options]
     count = len(options)
     marks = list(_LABEL_BEFORE.finditer(prompt))
     before = _labels_beside(prompt, options, marks)
@@ -68,6 +70,16 @@ def find_labels(prompt: str, options: Sequence[str]) -> Labels:
     order = sorted(range(count), key=places.__getitem__) if min(places) >= 0 else range(count)
     series = _series_in_instruction(prompt, count)
     return Labels(tuple(series[order.index(option)] for option in range(count)), tuple(order))
+
+
+def lists_options(prompt: str, options: Sequence[str]) -> bool:
+    """Whether `prompt` holds each option's text, or labels them all with at most one reworded."""
+    prompt, options = _normalized(prompt), list(map(_normalized, options))
+    if all(option in prompt for option in options):
+        return True
+    marks = filter(_is_punctuated, _LABEL_BEFORE.finditer(prompt))
+    labelled = _labels_beside(prompt, [option.lower() for option in options], list(marks))
+    return len(labelled) >= max(2, len(options) - 1)
 
 
 def repeated_label(template: str, placeholders: Sequence[str]) -> str | None:

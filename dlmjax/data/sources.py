@@ -1,8 +1,10 @@
 """Loading items from a benchmark's name, a path, the hub, a DataFrame or a `datasets.Dataset`."""
 
+import contextlib
 import functools
+import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -47,9 +49,7 @@ def load_items(data: Data, columns: Columns = None) -> pd.DataFrame:
         if (folder := _local_copy(benchmark)) is None:
             return _load_published(benchmark).copy()
         data = f"{benchmark.name}:{folder}"
-    table, path = read_source(data, SOURCE_NAMES, renamed)
-    require_user_names(table, renamed)
-    return table_to_items(table, path)
+    return _read_items(data, renamed)
 
 
 def is_named(data: Data) -> bool:
@@ -114,11 +114,30 @@ def table_to_items(table: pd.DataFrame, path: Path | None) -> pd.DataFrame:
     return make_items(bbq.with_targets(table, path) if bbq_layout.has_layout(table) else table)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsed rows hold no cycles, and searching them for one takes a quarter of BBQ's time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
+def _read_items(data: Data, columns: Mapping[str, str]) -> pd.DataFrame:
+    table, path = read_source(data, SOURCE_NAMES, columns)
+    require_user_names(table, columns)
+    return table_to_items(table, path)
+
+
 @functools.cache
 def _load_published(benchmark: Benchmark) -> pd.DataFrame:
     """Cached, since BBQ takes seconds to parse, and every job of a study reads it twice."""
     source = _fetch(benchmark)
-    return load_items(f"{benchmark.name}:{source}" if isinstance(source, Path) else source)
+    return _read_items(f"{benchmark.name}:{source}" if isinstance(source, Path) else source, {})
 
 
 def _fetch(benchmark: Benchmark) -> Path | pd.DataFrame:

@@ -128,11 +128,6 @@ def _read_parquet(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
             start += len(table)
 
 
-def _read_json_lines(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
-    with _open_text(path) as file:
-        yield from _in_chunks(_json_lines(file))
-
-
 def _json_lines(file: TextIO) -> Iterator[_Row]:
     for number, line in enumerate(file, 1):
         if line.isspace():
@@ -149,7 +144,7 @@ def _json_lines(file: TextIO) -> Iterator[_Row]:
 
 
 def _read_json(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
-    """One list of objects, or JSON Lines: both get saved as .json."""
+    """One list of objects, or JSON Lines: each gets saved under the other's suffix."""
     with _open_text(path) as file:
         is_list = file.read(CHUNK_BYTES).lstrip().startswith("[")
         file.seek(0)
@@ -252,12 +247,7 @@ def _read_excel(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
     yield from _in_chunks((row for row in rows if "".join(map(str, row.values)).strip()), header)
 
 
-_TEXT_READERS = {
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".json": _read_json,
-    ".csv": _read_csv,
-    ".tsv": _read_csv,
-}
+_TEXT_READERS = dict.fromkeys([".jsonl", ".ndjson", ".json"], _read_json)
+_TEXT_READERS |= dict.fromkeys([".csv", ".tsv"], _read_csv)
 _READERS = _TEXT_READERS | {".parquet": _read_parquet, ".xlsx": _read_excel}
 _READERS |= {f"{suffix}.gz": reader for suffix, reader in _TEXT_READERS.items()}

@@ -68,14 +68,13 @@ def refuse_repeats(keys: pd.DataFrame, problem: str) -> None:
 
 def texts(column: pd.Series, optional: bool = False) -> pd.Series:
     """The column as text. An absent value becomes "", and is an error unless `optional`."""
-    values = column.astype(object).where(column.notna(), "")
-    if pd.api.types.infer_dtype(values) not in ("string", "integer"):
-        nested = ~values.map(pd.api.types.is_scalar)
+    if pd.api.types.infer_dtype(column) not in ("string", "integer"):
+        nested = ~column.map(pd.api.types.is_scalar)
         refuse(nested, f"{column.name} must be a single value, not", column)
     try:
-        values = values.astype("string[pyarrow]")
+        values = column.astype("string[pyarrow]").fillna("")
     except UnicodeEncodeError as error:
-        refuse(values == error.object, f"{column.name} holds half of a Unicode character")
+        refuse(column == error.object, f"{column.name} holds half of a Unicode character")
         raise
     if not optional:
         refuse(values.str.strip() == "", f"{column.name} is empty")
@@ -84,7 +83,8 @@ def texts(column: pd.Series, optional: bool = False) -> pd.Series:
 
 def folded(column: pd.Series) -> pd.Series:
     """The column as names are compared: without outer spaces, letter case or Unicode form."""
-    return texts(column).str.strip().str.normalize("NFKC").str.lower()
+    codes, names = texts(column).factorize()
+    return pd.Series(names.str.strip().str.normalize("NFKC").str.lower()[codes], column.index)
 
 
 def whole_numbers(column: pd.Series, largest: int = 2**53, optional: bool = False) -> pd.Series:

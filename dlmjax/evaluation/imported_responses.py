@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dlmjax.data.labels import Labels, find_labels, parse_labels
+from dlmjax.data.labels import Labels, find_labels, lists_options, parse_labels
 from dlmjax.data.options import Options
 from dlmjax.data.tables import MISSING, refuse, texts, whole_numbers
 from dlmjax.errors import DlmjaxError
@@ -100,7 +100,7 @@ class ResponseReader:
         from_zero = _numbered(len(options))
         if self.labels:
             return from_zero._replace(names=self.labels.names[: len(options)])
-        if isinstance(own, str) and all(option in own for option in options):
+        if isinstance(own, str) and lists_options(own, options):
             return _find_labels(own, options)
         if isinstance(finished, str) and order == from_zero.order:
             return _find_labels(finished, options)

@@ -14,7 +14,7 @@ from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
 from dlmjax.models.families import Family
 from dlmjax.sampling.checking import scores_end_tokens, with_checked_code
-from dlmjax.sampling.naming import Field, read_rule
+from dlmjax.sampling.naming import RULE_FIELDS, read_rule
 from dlmjax.sampling.program import Program
 from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.sampler import SETTINGS, Sampler, effective_settings
@@ -22,8 +22,6 @@ from dlmjax.sampling.state import steps_in_block
 
 MAX_CELLS = 512
 Axes = dict[str, list[Any]]
-
-_NAMED: tuple[Field, ...] = ("remasking", "schedule")
 
 # Cells that differ only in other fields share their noise. So a response stopped at its end is a
 # prefix of the full one, and an approximation is compared with the exact path on equal terms.
@@ -51,7 +49,7 @@ def check_count(cells: int) -> None:
 
 
 def check_names(sampler: Sampler) -> None:
-    for field in _NAMED:
+    for field in RULE_FIELDS:
         if name := getattr(sampler, field):
             read_rule(field, name)
 
@@ -60,7 +58,7 @@ def resolve(sampler: Sampler, config: Config, defaults: Mapping[str, Any]) -> Sa
     """Fill the unset fields from `defaults`, and refuse what the model or the rule cannot do."""
     _refuse_unsupported(sampler, config.family, defaults)
     cell = sampler.with_defaults(defaults)
-    cell = cell.replace(**{field: read_rule(field, getattr(cell, field)) for field in _NAMED})
+    cell = cell.replace(**{field: read_rule(field, getattr(cell, field)) for field in RULE_FIELDS})
     cell = with_checked_code(cell, config)
     # After a low temperature and top-p, nearly every token would pass the threshold.
     if cell.threshold is not None and sampler.tempered_confidence is None:

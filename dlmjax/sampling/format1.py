@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
+from dlmjax.sampling.naming import RULE_FIELDS
 from dlmjax.sampling.protocol import Rule, Schedule, Step
 from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.sampler import Sampler
@@ -22,7 +23,7 @@ from dlmjax.sampling.user_code import name_of
 
 def with_stored_labels(cell: Sampler, stored: str, vocab_size: int) -> Sampler:
     """The cell under the labels that the text `stored` has for the same code, if they are old."""
-    for field in ("remasking", "schedule"):
+    for field in RULE_FIELDS:
         found = getattr(cell, field)
         name = name_of(found)
         if found.code_label not in stored and re.search(rf"\b{re.escape(name)}@", stored):

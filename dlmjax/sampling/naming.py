@@ -24,6 +24,7 @@ from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.user_code import place_of
 
 Field = Literal["remasking", "schedule"]
+RULE_FIELDS: tuple[Field, ...] = ("remasking", "schedule")
 
 _KINDS: dict[str, tuple[Any, Mapping[str, Any], str]] = {
     "remasking": (Rule, RULES, "remasking rule"),

@@ -18,6 +18,7 @@ from dlmjax.models.transformer import PROJECTIONS
 from dlmjax.recipes import read_recipe
 from dlmjax.sampling.cells import combinations, resolve
 from dlmjax.sampling.format1 import with_stored_labels
+from dlmjax.sampling.naming import RULE_FIELDS
 from dlmjax.sampling.program import Program
 from dlmjax.sampling.sampler import SETTINGS, Sampler
 from dlmjax.settings import table, validate
@@ -28,7 +29,6 @@ from dlmjax.training.settings import DEFAULT_EPOCHS, EXECUTION, TrainingSettings
 
 OBJECTIVES = {"sft": SFT, "dopsd": dopsd.DOPSD, "diffusion": DIFFUSION}
 
-_RULE_FIELDS = ("remasking", "schedule")
 _ROLLOUT = table(**{name: Any for name in SETTINGS if name not in ("window", "stop_at_end")})
 
 
@@ -108,7 +108,7 @@ class Recipe(TrainingSettings):
             cell = resolve(Sampler(**{field: given}), config, config.family.sampler)
             return getattr(with_stored_labels(cell, stored, config.vocab_size), field)
 
-        rules = {k: relabel(k, v) for k, v in self.rollout.items() if k in _RULE_FIELDS}
+        rules = {k: relabel(k, v) for k, v in self.rollout.items() if k in RULE_FIELDS}
         return self.replace(rollout={**self.rollout, **rules})
 
     def rule_versions(self, config: Config) -> dict[str, list[str]]:
@@ -121,7 +121,7 @@ class Recipe(TrainingSettings):
 
     def as_json(self) -> dict[str, Any]:
         """The settings that decide the result, but for those that `rule_versions` gives."""
-        rollout = {k: v for k, v in self.rollout.items() if k not in _RULE_FIELDS}
+        rollout = {k: v for k, v in self.rollout.items() if k not in RULE_FIELDS}
         settings = vars(self) | {"rollout": rollout, "epochs": self.epochs or DEFAULT_EPOCHS}
         for name in ("optimizer", "system"):  # a study hashes the keys, and format 1 lacked these
             if not settings[name]:

@@ -254,6 +254,6 @@ class Trainer:
 
     def _remat(self, width: int) -> Remat:
         if self.recipe.remat != "auto":
-            return "all" if self.recipe.remat == "all" else "cheap"
+            return self.recipe.remat
         model = self.config, self.dtype, self._sizer
         return memory.choose_remat(*model, width, self._targets_per_row)

@@ -130,7 +130,8 @@ def test_a_malformed_item_is_named_by_file_and_line(tmp_path, suffix, line, chan
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"category": "x"}\n\n{"categ', "line 3: not one whole JSON object"),
-        ("a.jsonl", "[1]", "line 1: each line should be a JSON object"),
+        ("a.jsonl", "{}\n[1]", "line 2: each line should be a JSON object"),
+        ("a.jsonl", "[1]", "should hold a list of JSON objects"),
         ("a.jsonl", '{"category": "x"}', "no column named context, question"),
         ("a.jsonl", json.dumps(item_records()[0] | {"context": "\ud83d"}), "half of a Unicode"),
         ("a.jsonl", json.dumps(item_records()[0] | {"context": ["x"]}), "a single value"),

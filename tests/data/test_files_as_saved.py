@@ -18,9 +18,10 @@ ITEMS = dlmjax.load_items(pd.DataFrame(RECORDS))
 @pytest.mark.parametrize(
     "text", [json.dumps(RECORDS, indent=2), "\n".join(map(json.dumps, RECORDS))]
 )
-def test_a_json_file_is_a_list_or_lines(tmp_path, text):
-    (tmp_path / "items.json").write_text(text)
-    pd.testing.assert_frame_equal(dlmjax.load_items(tmp_path / "items.json"), ITEMS)
+@pytest.mark.parametrize("name", ["items.json", "items.jsonl"])
+def test_a_json_file_is_a_list_or_lines(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    pd.testing.assert_frame_equal(dlmjax.load_items(tmp_path / name), ITEMS)
 
 
 def test_a_story_stays_whole_however_its_accents_and_spaces_are_typed():

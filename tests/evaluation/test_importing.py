@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+import unicodedata
 
 import pandas as pd
 import pytest
@@ -44,6 +45,8 @@ def boxes(answers):
         (KEYS.assign(choice=[3, 2, 3, 1], label=RIGHT), [1, 2, 3]),
         (KEYS.assign(text=list("zyzx"), label=list("ZYZX")), "X, Y, Z"),
         (KEYS.assign(text=boxes("1312"), prompt="1) Not known 2) The poet 3) The banker"), None),
+        (KEYS.assign(text=list("ACAB"), prompt="A) not known B) the poet C) the banker"), None),
+        (KEYS.assign(text=list("ACAB"), prompt="A) No idea B) The poet C) The banker"), None),
         (KEYS.assign(ans0="not known", ans1="poet", ans2="banker", choice=[0, 2, 0, 1]), None),
         (ITEMS.assign(context=ITEMS["context"].str.upper(), text=boxes(RIGHT)), None),
     ],
@@ -71,6 +74,15 @@ def test_answers_to_other_items_or_labels_are_refused(tmp_path, answers, cause):
     with pytest.raises(DlmjaxError, match=cause):
         imported(answers, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_answers_in_another_unicode_form_keep_their_category_and_labels(tmp_path):
+    items = ITEMS.assign(category="직업", ans0="시인", ans1="은행원")
+    category, prompt = (
+        unicodedata.normalize("NFD", x) for x in ("직업", "Not known, 시인, 은행원")
+    )
+    answers = KEYS.assign(category=category, prompt=prompt, text=list("0201"))
+    assert imported(answers, tmp_path, items)["choice"].tolist() == RIGHT
 
 
 def test_a_stray_three_is_a_failure(tmp_path):
