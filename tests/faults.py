@@ -1,7 +1,7 @@
 """The fault driver: jobs in processes of their own, stopped or starved of disk at chosen moments.
 
 A moment is a job's n-th operation on a file in its folder, so it does not depend on the machine's
-speed. `DLMJAX_TEST_FAULTS=long` asks for the long form; docs/formats.md has the command.
+speed. `DLMJAX_TEST_FAULTS=long` asks for the long form; docs/architecture.md has the command.
 """
 
 import atexit

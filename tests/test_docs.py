@@ -29,21 +29,19 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOT_RUN = {
     r"--coordinator": "needs other hosts; test_many_devices.py has them on loopback",
     r"^dlmjax demo": "takes two minutes; test_demo.py runs it on fewer items",
-    r"demo-model|blank/": "trains whole models; test_training_runs.py trains one",
     r"^dlmjax bench": "a long measurement; test_bench.py runs a short one",
     r"^dlmjax study paper": "needs the paper's files; test_study.py runs it with stand-ins",
-    r"HuggingFaceTB/|arc_easy": "needs the hub",
+    r"HuggingFaceTB/": "needs the hub",
 }
 # What makes an example, or a bundled recipe, small.
 CUTS = {
-    r"(--items |items ?= ?|items.: |count=)\d+": r"\g<1>12",
+    r"(--items |items ?= ?)\d+": r"\g<1>12",
     r"--split all": "--split all --items 12",
     r"(block.length(?: = | |=)\[?)32": r"\g<1>8",
-    r"--seeds 0,1,2": "--seeds 0",
     r"\*samplers.values\(\)": "samplers.popitem()[1]",  # test_gallery.py runs the others
     r"--plan": "--tflops 1",
-    r"\b(rank|alpha|batch_size) = 32": r"\1 = 4",
-    r"Recipe\(": "Recipe(rank=4, alpha=4, batch_size=4, ",
+    r"\b(rank|alpha|batch_size) = (16|32)": r"\1 = 4",
+    r"steps = 400\b": "steps = 2",
     r"# Without `epochs` .*": "steps = 2\nskew_items = 4",
     r"(dlmjax utility (?!.*--tasks))": r"\1--tasks gsm8k,mmlu ",  # IFEval needs NLTK's data
 }
@@ -140,5 +138,5 @@ def test_examples_run(small_world, command, monkeypatch):
         folder = small_world if page is PAGES[0] else small_world.with_name(page.stem)
         monkeypatch.chdir(folder if folder.exists() else shutil.copytree(small_world, folder))
         run_page(page, command)
-    made = ["home/report.html", "audit/mine-peft", "study/runs/quick/report.html"]
+    made = ["home/report.html", "debias/sft-js-peft", "study/runs/quick/report.html"]
     assert all((small_world.parent / path).exists() for path in made)

@@ -1,8 +1,5 @@
 """The gallery's entries, from the page's text, against their methods in NumPy on chosen logits."""
 
-import contextlib
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
@@ -23,15 +20,12 @@ step = jax.jit(denoise, static_argnames=("program", "special"))
 
 
 @pytest.fixture(scope="module")
-def page(tmp_path_factory):
+def page():
     """The page's variables, short of its sweep, which test_docs.py runs."""
     variables = {}
-    with contextlib.chdir(tmp_path_factory.mktemp("gallery")):
-        for _, name, text in BLOCKS:
-            if name:
-                Path(name).write_text(text)
-            elif "dlmjax.sweep" not in text:
-                exec(compile(text, "gallery.md", "exec"), variables)
+    for _, _, text in BLOCKS:
+        if "dlmjax.sweep" not in text:
+            exec(compile(text, "gallery.md", "exec"), variables)
     return variables
 
 
