@@ -39,6 +39,7 @@ CUTS = {
     r"--split all": "--split all --items 12",
     r"(block.length(?: = | |=)\[?)32": r"\g<1>8",
     r"\*samplers.values\(\)": "samplers.popitem()[1]",  # test_gallery.py runs the others
+    r"(dlmjax show .*--tokens-per-step )8": r"\g<1>4",
     r"--plan": "--tflops 1",
     r"\b(rank|alpha|batch_size) = (16|32)": r"\1 = 4",
     r"steps = 400\b": "steps = 2",
@@ -74,8 +75,8 @@ def test_examples_parse_and_links_lead_somewhere(page):
     for language, _, text in examples(page):
         if language == "python":
             ast.parse(text)
-        elif language == "sh" and (found := re.search(r'\bdlmjax ([a-z].*?)(?<!")"?$', text)):
-            words, command = shlex.split(found[1], comments=True), typer.main.get_command(app)
+        elif language == "sh" and (found := re.search(r'(")?\bdlmjax ([a-z].*)(?(1)")$', text)):
+            words, command = shlex.split(found[2], comments=True), typer.main.get_command(app)
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]
             command.make_context("dlmjax", words)
@@ -138,5 +139,7 @@ def test_examples_run(small_world, command, monkeypatch):
         folder = small_world if page is PAGES[0] else small_world.with_name(page.stem)
         monkeypatch.chdir(folder if folder.exists() else shutil.copytree(small_world, folder))
         run_page(page, command)
+    audit = (ROOT / "docs/audit.md").read_text()
     made = ["home/report.html", "debias/sft-js-peft", "study/runs/quick/report.html"]
+    made += [f"audit/{path}" for path in re.findall(r"{(paper/.*)}", audit)]
     assert all((small_world.parent / path).exists() for path in made)
