@@ -60,8 +60,11 @@ def gpu_tiling(load: float) -> Tiling:
 
 
 def cpu_tiling(load: float) -> Tiling:
-    """A tile's weights cost about 8 rows to copy. This timed size balances that and padding."""
-    return Tiling((), max(2 ** round(math.log2(3.5 * load**0.5)), 8), 1)
+    """A tile's weights cost about 8 rows to copy. This timed size balances that and padding.
+
+    One tile a trip is too little work to share between cores.
+    """
+    return Tiling((), max(2 ** round(math.log2(3.5 * load**0.5)), 8), 8)
 
 
 def run_experts(x: Tokens, chosen: Chosen, shares: Shares, weights: ExpertWeights) -> Tokens:
