@@ -17,8 +17,7 @@ SETTINGS = {"window": 64, "block_length": 32, "tokens_per_step": 8, "stop_at_end
 
 
 def compare(name, **settings):
-    [(_, config)] = subjects.SHAPES[name].items()
-    subject = subjects.random_subject(name, config, ROWS)
+    subject = subjects.random_subject(name, subjects.SHAPES[name], ROWS)
     network, ids = subject.network, np.stack([np.resize(each, PROMPT) for each in subject.prompts])
     # A `Denoiser` reads only these of a model, and these weights have no checkpoint.
     model = dlmjax.Model.__new__(dlmjax.Model)
