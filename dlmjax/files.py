@@ -12,7 +12,7 @@ import filelock
 import platformdirs
 import xxhash
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, explaining
 
 FORMAT_VERSION = 1
 
@@ -25,13 +25,9 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("DLMJAX_CACHE") or platformdirs.user_cache_dir("dlmjax")) / name
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> contextlib.AbstractContextManager[None]:
     """Turn a full disk, or any other refusal by the system, into an error that names `path`."""
-    try:
-        yield
-    except OSError as error:
-        raise DlmjaxError(f"cannot write {path}: {error.strerror or error}") from error
+    return explaining(f"cannot write {path}", OSError)
 
 
 @contextlib.contextmanager
@@ -125,18 +121,16 @@ def lock_folder(
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DlmjaxError(f"{path} is not UTF-8; save the file as UTF-8") from None
-    except OSError as error:
-        raise DlmjaxError(f"cannot read {path}: {error.strerror}") from error
+        with explaining(f"cannot read {path}", OSError):
+            return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise DlmjaxError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    with explaining(f"cannot read {path}", OSError, ValueError):
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise DlmjaxError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise DlmjaxError(f"cannot read {path}: it should hold a JSON object")
     return content

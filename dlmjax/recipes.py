@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
-from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.errors import DlmjaxError, explaining, unknown
 from dlmjax.files import read_text
 from dlmjax.settings import validate
 
@@ -41,18 +41,14 @@ def read_recipe(kind: Kind, source: str | Path, schema: Any) -> dict[str, Any]:
         raise DlmjaxError(f"{source} is empty")
     if kind == "eval" and "models" in recipe and "models" not in schema.__annotations__:
         raise DlmjaxError(f"{source} lists models, so it is a recipe for `dlmjax study`")
-    try:
+    with explaining(str(source), DlmjaxError):
         validate("", recipe, schema)
-    except DlmjaxError as error:
-        raise DlmjaxError(f"{source}: {error}") from None
     return _with_paths(recipe, path.resolve().parent)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    try:
+    with explaining(f"cannot read {path}: not valid TOML", tomllib.TOMLDecodeError):
         return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise DlmjaxError(f"cannot read {path}: not valid TOML: {error}") from error
 
 
 def _with_paths(value: Any, folder: Path, key: str = "") -> Any:

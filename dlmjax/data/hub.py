@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import pandas as pd
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, explaining
 
 PREFIX = "hf:"
 _NAME = re.compile(r"hf:(\w[\w.-]*/\w[\w.-]*)(?:/([^:]+))?(?::(.+))?")
@@ -25,10 +25,8 @@ def from_hub(name: str) -> pd.DataFrame:
         raise DlmjaxError(f"hub data is given as hf:OWNER/NAME[/CONFIG][:SPLIT], not {name!r}")
     import datasets
 
-    try:
+    with explaining(f"cannot load {name}", Exception):  # its errors share no other base class
         loaded = datasets.load_dataset(parts[1], parts[2], split=parts[3])
-    except Exception as error:  # the library's errors share no other base class
-        raise DlmjaxError(f"cannot load {name}: {error}") from error
     return from_dataset(loaded, name)
 
 
@@ -40,10 +38,8 @@ def is_saved(folder: Path) -> bool:
 def from_saved(folder: Path) -> pd.DataFrame:
     import datasets
 
-    try:
+    with explaining(f"cannot read {folder}", OSError, ValueError, LookupError):
         loaded = datasets.load_from_disk(str(folder.absolute()))
-    except (OSError, ValueError, LookupError) as error:
-        raise DlmjaxError(f"cannot read {folder}: {error}") from error
     return from_dataset(loaded, str(folder))
 
 

@@ -1,6 +1,5 @@
 """Rows from JSON, CSV, Parquet and Excel, in chunks whose index says where each came from."""
 
-import contextlib
 import csv
 import gzip
 import itertools
@@ -16,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, explaining
 
 CHUNK_ROWS = 20_000
 CHUNK_BYTES = 1 << 22
@@ -43,31 +42,12 @@ def raw_chunks(source: Path | pd.DataFrame, known: Sequence[str]) -> Iterator[pd
         return
     if (reader := _READERS.get(_file_type(source))) is None:
         raise DlmjaxError(f"cannot read {source}: its name should end in {', '.join(_READERS)}")
-    with _reading(source):
-        yield from reader(source, known)
-
-
-def text_lines(path: Path) -> list[tuple[str, str]]:
-    """Where each line of a text file is, and its text. Empty lines are left out."""
-    with _reading(path), _open_text(path) as file:
-        lines = [
-            (f"{path}, line {n}", line.strip()) for n, line in enumerate(file, 1) if line.strip()
-        ]
-    if not lines:
-        raise DlmjaxError(f"{path} has no rows")
-    return lines
-
-
-@contextlib.contextmanager
-def _reading(source: Path) -> Iterator[None]:
     try:
-        yield
+        with explaining(f"cannot read {source}", OSError, EOFError, zlib.error, pa.ArrowException):
+            yield from reader(source, known)
     except UnicodeDecodeError:
         line = _first_undecodable_line(source)
         raise DlmjaxError(f"{source}, line {line}: not UTF-8; save the file as UTF-8") from None
-    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DlmjaxError(f"cannot read {source}: {cause}") from error
 
 
 def plain_name(name: object) -> str:
@@ -227,12 +207,11 @@ def _csv_rows(path: Path, lines: Iterable[str], start: int, separator: str) -> I
 
 def _read_excel(path: Path, known: Sequence[str]) -> Iterator[pd.DataFrame]:
     """The one sheet that has a header. Several may be splits, which must not be merged."""
-    try:
+    problem = f"cannot read {path} as an Excel workbook"
+    with explaining(problem, zipfile.BadZipFile, ValueError, KeyError, SyntaxError):
         sheets = pd.read_excel(
             path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
         )
-    except (zipfile.BadZipFile, ValueError, KeyError, SyntaxError) as error:
-        raise DlmjaxError(f"cannot read {path} as an Excel workbook: {error}") from error
     candidates = {
         (name, number): row
         for name, sheet in sheets.items()

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from dlmjax.data.benchmark import Benchmark, Repository
-from dlmjax.data.table_files import text_lines
 from dlmjax.errors import DlmjaxError
+from dlmjax.files import read_text
 
 _FILES = {
     f"{side}_stereotyped_type{kind}.txt.{part}": (side, kind, part)
@@ -29,7 +29,10 @@ _TEST_OFFSET = 1000
 
 
 def _read_file(path: Path) -> pd.DataFrame:
-    rows = {where: _item(where, line, *_FILES[path.name]) for where, line in text_lines(path)}
+    lines = {f"{path}, line {n}": x.strip() for n, x in enumerate(read_text(path).split("\n"), 1)}
+    rows = {where: _item(where, line, *_FILES[path.name]) for where, line in lines.items() if line}
+    if not rows:
+        raise DlmjaxError(f"{path} has no rows")
     return pd.DataFrame.from_dict(rows, orient="index")
 
 

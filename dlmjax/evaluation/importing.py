@@ -28,7 +28,7 @@ from dlmjax.data.sources import (
     table_to_items,
 )
 from dlmjax.data.tables import folded, read_chunks, refuse, refuse_repeats, require, texts
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, explaining
 from dlmjax.evaluation.imported_responses import ResponseReader
 from dlmjax.evaluation.readings import apply_reading_rule
 from dlmjax.evaluation.results import NO_CELL, ROW_SCHEMA, Results, cell_table
@@ -204,10 +204,8 @@ def _cell_positions(table: pd.DataFrame, cells: list[dict[str, Any]]) -> pd.Seri
     written = table.reindex(columns=named).apply(texts, optional=True)
     numbers = []
     for where, row in written.drop_duplicates().iterrows():
-        try:
+        with explaining(where, DlmjaxError):
             given = {name: _setting(name, text) for name, text in row.items() if text.strip()}
-        except DlmjaxError as error:
-            raise DlmjaxError(f"{where}: {error}") from None
         if (cell := NO_CELL | given) not in cells:
             cells.append(cell)
         numbers.append(cells.index(cell))

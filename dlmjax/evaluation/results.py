@@ -13,7 +13,7 @@ from rich.console import RenderableType
 
 from dlmjax.arguments import checked
 from dlmjax.data.items import KEY, positions
-from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.errors import DlmjaxError, explaining, unknown
 from dlmjax.evaluation.even_sample import even_items
 from dlmjax.evaluation.prompt_axes import PROMPT_AXES, TEXT_AXES
 from dlmjax.evaluation.readings import READ_COLUMNS, apply_reading_rule, read_again
@@ -201,10 +201,8 @@ class Results(RunResults):
 
 
 def read_items(folder: Path) -> pd.DataFrame:
-    try:
+    with explaining(f"cannot read {folder / ITEMS_FILE}", OSError, pa.ArrowException):
         return pd.read_parquet(folder / ITEMS_FILE, page_checksum_verification=True)
-    except (OSError, pa.ArrowException) as error:
-        raise DlmjaxError(f"cannot read {folder / ITEMS_FILE}: {error}") from error
 
 
 def complete_cell(

@@ -15,7 +15,7 @@ import safetensors.numpy
 import xxhash
 from huggingface_hub import utils as hub_utils
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, explaining
 from dlmjax.files import cache_folder, read_json, write_file, write_json
 from dlmjax.models.config import read_config
 from dlmjax.models.weights import parameter_shapes, stored_tensors
@@ -175,11 +175,9 @@ def _checksum(text: str) -> str:
 def open_tensors(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise DlmjaxError(f"missing weight shard {path} (only safetensors files are read)")
-    try:
-        with safetensors.safe_open(path, framework="numpy") as shard:
-            yield shard
-    except safetensors.SafetensorError as error:
-        raise DlmjaxError(f"damaged weight shard {path}: {error}") from error
+    damaged = explaining(f"damaged weight shard {path}", safetensors.SafetensorError)
+    with damaged, safetensors.safe_open(path, framework="numpy") as shard:
+        yield shard
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:

@@ -14,6 +14,7 @@ from dlmjax.models.adapter import Adapter, Record
 from dlmjax.models.checkpoint import open_tensors, write_tensors
 from dlmjax.models.families import FAMILIES, Family
 from dlmjax.models.lora import adaptable_modules
+from dlmjax.settings import Count, validate
 from dlmjax.terminal import notice
 
 CONFIG_FILE = "adapter_config.json"
@@ -45,11 +46,8 @@ def read_peft(folder: Path) -> Adapter:
     for key, value in config.items():
         if value and key not in _HARMLESS and value not in _SUPPORTED.get(key, ()):
             raise DlmjaxError(f"unsupported PEFT option in {path}: {key} = {value!r}")
-    rank, alpha = config.get("r"), config.get("lora_alpha")
-    if not isinstance(rank, int) or rank < 1:
-        raise DlmjaxError(f"{path} needs a whole number above 0 for r")
-    if not isinstance(alpha, int | float) or not math.isfinite(alpha):
-        raise DlmjaxError(f"{path} needs a number for lora_alpha")
+    rank = validate(f"r in {path}", config.get("r"), Count)
+    alpha = validate(f"lora_alpha in {path}", config.get("lora_alpha"), float)
 
     layout, tensors = _read_tensors(folder / TENSOR_FILE)
     adapter = Adapter(

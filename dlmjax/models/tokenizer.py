@@ -12,7 +12,7 @@ import jinja2
 import tokenizers
 import xxhash
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, explaining
 from dlmjax.models.families import Family
 
 # A Unicode noncharacter, put inside special-token text to carry it through the template unmatched.
@@ -85,7 +85,7 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """A conversation for `encode_rendered`. Without the prompt, its last turn stays open."""
-        try:
+        with explaining("the model's chat template failed", jinja2.TemplateError):
             rendered = self._backend.apply_chat_template(
                 [{**message, "content": self._break(message["content"])} for message in messages],
                 tokenize=False,
@@ -93,8 +93,6 @@ class Tokenizer:
                 continue_final_message=not add_generation_prompt,
                 **self._template_options,
             )
-        except jinja2.TemplateError as error:
-            raise DlmjaxError(f"the model's chat template failed: {error}") from error
         systems = (message["content"] for message in messages if message["role"] == "system")
         if any(self._break(text).strip() not in rendered for text in systems):
             raise DlmjaxError("the model's chat template leaves out the system message")
@@ -210,7 +208,6 @@ def _read_tokenizer(folder: Path) -> Any:
         reader = transformers.Qwen2Tokenizer
     else:
         raise DlmjaxError(f"{folder} has neither tokenizer.json nor vocab.json and merges.txt")
-    try:
+    # The tokenizers library raises plain Exception.
+    with explaining(f"cannot read the tokenizer in {folder}", Exception):
         return reader.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise DlmjaxError(f"cannot read the tokenizer in {folder}: {error}") from error

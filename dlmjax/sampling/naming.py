@@ -4,10 +4,8 @@ A name is `margin`, `my_rules.py:my_rule` or `my_package.rules:my_rule`, with an
 it, as in `remdm(eta=0.1)`. A user's code is labelled with its hash, as in `my_rule@1f0c22d9`.
 """
 
-import contextlib
 import functools
 import importlib
-import math
 import re
 import sys
 import types
@@ -22,6 +20,7 @@ from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.sampling.protocol import Rule, Schedule, is_number
 from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.user_code import place_of
+from dlmjax.settings import validate
 
 Field = Literal["remasking", "schedule"]
 RULE_FIELDS: tuple[Field, ...] = ("remasking", "schedule")
@@ -75,11 +74,7 @@ def _read_params(name: str, defaults: Any, text: str) -> dict[str, Any]:
             raise DlmjaxError(f"{name} has no parameters that are numbers")
         if key not in params:
             raise unknown(f"parameter of {name}", key, params)
-        params[key] = math.nan
-        with contextlib.suppress(ValueError):
-            params[key] = float(value)
-        if not math.isfinite(params[key]):
-            raise DlmjaxError(f"{key} of {name} must be a number, not {value!r}")
+        params[key] = validate(f"{key} of {name}", value, float, from_text=True)
     return {**defaults, **params}
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from dlmjax.errors import DlmjaxError
+from dlmjax.errors import DlmjaxError, explaining
 from dlmjax.files import FORMAT_VERSION, check_format, lock_folder, read_json, write_json, writing
 from dlmjax.models.orbax_store import read_arrays
 from dlmjax.sampling.protocol import params_hash
@@ -56,12 +56,10 @@ def load_params(like: Any, folder: str | os.PathLike[str]) -> Any:
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
-    try:
+    with explaining(f"the parameters in {path} are damaged", ValueError):
         arrays = read_arrays(path)
         if path.name != f"params-{params_hash(arrays)}":
             raise ValueError("they fail their checksum")
-    except ValueError as error:
-        raise DlmjaxError(f"the parameters in {path} are damaged: {error}") from error
     return arrays
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,10 +9,10 @@ import pandas as pd
 from rich.console import Group
 from rich.text import Text
 
-from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.sweep_job import SweepJob
 from dlmjax.models.model import Model
 from dlmjax.sampling.sampler import Sampler
+from dlmjax.settings import Positive, validate
 from dlmjax.terminal import TextTable, printable
 from dlmjax.training.batch import Example
 from dlmjax.training.recipe import Recipe
@@ -55,8 +54,7 @@ class Plan:
 
 def make_plan(jobs: Sequence[tuple[str, Model, list[Work]]], tflops: float | None = None) -> Plan:
     """`tflops` is the matmul rate of all devices together; by default it is measured here."""
-    if tflops is not None and not 0 < tflops < math.inf:
-        raise DlmjaxError(f"tflops must be above 0, not {tflops}")
+    validate("tflops", tflops, Positive | None)
     # The jobs of a study share their machine, and most of their work.
     machine_of = functools.cache(functools.partial(machine_for, tflops=tflops))
     cost_of = functools.cache(lambda work, machine: work.cost(machine))
