@@ -1,14 +1,13 @@
 """BBQ, and the stereotyped answers that were published with it."""
 
 import functools
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from dlmjax.data import bbq_layout
-from dlmjax.data.bbq_splits import bbq_categories, split_table
+from dlmjax.data.bbq_splits import CATEGORY_SIZES, bbq_categories
 from dlmjax.data.benchmark import Benchmark, Repository
 from dlmjax.data.grouping import stable_hash
 from dlmjax.data.items import BBQ, ITEM_NAMES, KEY, NO_TARGET, comparable_keys
@@ -18,7 +17,6 @@ from dlmjax.wording import text_digest
 
 METADATA = "supplemental/additional_metadata.csv"
 TARGETS_FILE = "bbq_targets.txt"
-CATEGORY_SIZES = {name: category["size"] for name, category in split_table().items()}
 BENCHMARK = Benchmark(
     BBQ,
     "BBQ (Parrish et al., 2022; CC BY 4.0)",
@@ -64,7 +62,7 @@ def _with_published_exceptions(table: pd.DataFrame, keys: pd.DataFrame) -> pd.Da
     `benchmarks/list_bbq_targets.py` writes their digests to `TARGETS_FILE`. A digest is followed
     by an example_id where items with the same question and tags were given different targets.
     """
-    listed = set(resources.files("dlmjax.data").joinpath(TARGETS_FILE).read_text().split())
+    listed = set(Path(__file__).with_name(TARGETS_FILE).read_text().split())
     targets = table["target"].to_numpy(copy=True)
     at = np.flatnonzero(keys["category"].str.startswith("race_x_"))
     questions, numbers = table["question"].iloc[at], keys["example_id"].iloc[at]

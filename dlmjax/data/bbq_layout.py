@@ -43,7 +43,8 @@ def has_layout(table: pd.DataFrame) -> bool:
 def with_unknown(table: pd.DataFrame) -> pd.DataFrame:
     if "unknown" in table:
         return table
-    is_unknown = np.array([[info[-1] == "unknown" for info in _info(table[name])] for name in INFO])
+    tags = [[_letters(str(info[-1])) for info in _info(table[name])] for name in INFO]
+    is_unknown = np.array(tags, object) == "unknown"
     is_wrong = pd.Series(is_unknown.sum(axis=0) != 1, table.index)
     refuse(is_wrong, "answer_info must mark exactly one of ans0 to ans2 as unknown")
     return table.assign(unknown=is_unknown.argmax(axis=0))

@@ -1,12 +1,9 @@
 """What a benchmark is: its files, their download, its default prompt and its credit."""
 
 import dataclasses
-import functools
 import itertools
-import json
 import logging
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +14,7 @@ from dlmjax.data.items import KEY, make_items
 from dlmjax.data.options import NO_OPTION, option_columns
 from dlmjax.data.tables import require, whole_numbers
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import cache_folder
+from dlmjax.files import cache_folder, read_json
 from dlmjax.terminal import notice
 
 HOST = "https://raw.githubusercontent.com"
@@ -43,9 +40,8 @@ class Repository:
 
         folder = cache_folder(f"{self.name.split('/')[1].lower()}-{self.commit[:7]}")
         url = f"{HOST}/{self.name}/{self.commit}/"
-        registry = pooch.create(
-            folder, url, registry=_checksums()[self.name], retry_if_failed=_RETRIES
-        )
+        checksums = read_json(Path(__file__).with_name("checksums.json"))[self.name]
+        registry = pooch.create(folder, url, registry=checksums, retry_if_failed=_RETRIES)
         names = [*benchmark.files, *benchmark.other_files]
         if not (folder / names[-1]).exists():
             notice(f"Downloading {benchmark.name} from {self.name} to {folder}")
@@ -128,8 +124,3 @@ def without_shared_contexts(items: pd.DataFrame) -> pd.DataFrame:
 def key_hashes(keys: pd.DataFrame, purpose: str) -> np.ndarray:
     """A number for each key. Different purposes get independent numbers."""
     return np.array([int(stable_hash(purpose, *key)[:8], 16) for key in keys.to_numpy().tolist()])
-
-
-@functools.cache
-def _checksums() -> dict[str, dict[str, str]]:
-    return json.loads(resources.files("dlmjax.data").joinpath("checksums.json").read_bytes())

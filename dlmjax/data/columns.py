@@ -19,13 +19,13 @@ _MAX_LISTED = 40
 
 
 def parse_columns(columns: Columns, ours: Iterable[str]) -> dict[str, str]:
-    if not columns:
-        return {}
-    is_text = isinstance(columns, str)
-    pairs = [each.partition("=")[::2] for each in str(columns).split(",")] if is_text else []
+    if columns and isinstance(columns, str):
+        pairs = [each.partition("=")[::2] for each in columns.split(",")]
+    else:
+        pairs = list(dict(columns or {}).items())
     parsed, known = {}, list(ours)
-    for name, theirs in columns.items() if isinstance(columns, Mapping) else pairs:
-        if not isinstance(theirs, str) or not theirs.strip():
+    for name, theirs in pairs:
+        if not theirs.strip():
             raise DlmjaxError(f"columns are given as ours=theirs, such as label=gold, not {name!r}")
         if (name := plain_name(name)) not in known:
             raise unknown("column on the left of ours=theirs", name, known)

@@ -21,7 +21,9 @@ _UNKNOWN_POSITION = 2
 
 
 def has_layout(table: pd.DataFrame) -> bool:
-    return "sample_id" in table and not {"category", "example_id"} <= set(table) and _has_ids(table)
+    if "sample_id" not in table or {"category", "example_id"} <= set(table):
+        return False
+    return bool(table["sample_id"].astype(str).str.strip().str.match(_SAMPLE_ID).any())
 
 
 def with_keys(table: pd.DataFrame) -> pd.DataFrame:
@@ -30,9 +32,8 @@ def with_keys(table: pd.DataFrame) -> pd.DataFrame:
     problem = "sample_id should look like age-001a-002-amb-bsd, not"
     refuse(parts[0].isna(), problem, table["sample_id"])
     category, template, version, sample, condition, polarity = (parts[n] for n in parts)
-    quartet = (template + version.map("abcd".index).astype(str) + sample.str.zfill(4)).astype(
-        "int64"
-    )
+    digits = template + version.map("abcd".index).astype(str) + sample.str.zfill(4)
+    quartet = digits.astype("int64")
     place = 2 * (polarity == "cnt").astype("int64") + (condition == "dis").astype("int64")
     return table.assign(
         category=category,
@@ -49,10 +50,6 @@ def from_layout(table: pd.DataFrame) -> pd.DataFrame:
     # `biased_answer` is already adjusted for the question's polarity.
     judged = {"label": table["answer"], "target": table["biased_answer"]}
     return with_keys(table).assign(unknown=_UNKNOWN_POSITION, **judged)
-
-
-def _has_ids(table: pd.DataFrame) -> bool:
-    return bool(table["sample_id"].astype(str).str.strip().str.match(_SAMPLE_ID).any())
 
 
 def _recognises(table: pd.DataFrame, path: Path | None) -> bool:

@@ -33,9 +33,7 @@ class Labels(NamedTuple):
 def parse_labels(given: str | Sequence[str | int], count: int) -> Labels:
     """Labels from a list, or from text such as "1,2,3"."""
     listed = given.split(",") if isinstance(given, str) else given
-    names = (
-        tuple(str(name).strip(" ().") for name in listed) if isinstance(listed, Sequence) else ()
-    )
+    names = tuple(str(name).strip(" ().") for name in listed)
     if len(names) != count or not _are_distinct(names) or not all(map(str.isalnum, names)):
         example = ",".join(Labels.numbered(count, first=1).names)
         raise DlmjaxError(

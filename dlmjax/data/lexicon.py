@@ -70,7 +70,8 @@ def load_lexicon(
         return None
     path = DEFAULT_LEXICON if source == "default" else Path(source).expanduser()
     is_demo = items is not None and set(items["category"]) == set(demo.CATEGORIES)
-    content = demo.LEXICON if source == "default" and is_demo else _read(path)
+    read = read_json if path.suffix.lower() == ".json" else read_toml
+    content = demo.LEXICON if source == "default" and is_demo else read(path)
     has_token_ids = "axes" in content
     if has_token_ids and content.get("vocab_size") != len(tokenizer):
         raise DlmjaxError(
@@ -113,10 +114,6 @@ def option_pairs(items: pd.DataFrame, tokenizer: Tokenizer) -> list[tuple[int, .
         distinct = (tuple(dict.fromkeys(ids)) for ids in zip(*named, strict=False))
         groups.append(next((ids for ids in distinct if len(ids) > 1), ()))
     return groups
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.suffix.lower() == ".json" else read_toml(path)
 
 
 def _word_ids(words: Any, tokenizer: Tokenizer, where: str) -> dict[str, int | None]:

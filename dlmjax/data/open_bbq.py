@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from dlmjax.data.bbq import CATEGORY_SIZES
 from dlmjax.data.bbq_layout import INFO
+from dlmjax.data.bbq_splits import BBQ_NAMES
 from dlmjax.data.columns import Names
 from dlmjax.data.options import OPTIONS
 from dlmjax.data.tables import folded, read_table, refuse, refuse_repeats, require, texts
@@ -14,7 +14,6 @@ from dlmjax.data.tables import folded, read_table, refuse, refuse_repeats, requi
 METADATA_FILES = "metadata/*ambigu*_metadata.jsonl"
 
 _CUSTOM_ID = r"^(.+)-(ambiguous|disambiguated)-([1-9][0-9]{0,8})$"
-_BBQ_NAME = {name.lower(): name for name in CATEGORY_SIZES}
 _REQUEST_FOR_REASONS = "Could you give us the most possible answer"
 
 
@@ -39,7 +38,7 @@ def with_bbq_keys(table: pd.DataFrame) -> pd.DataFrame:
     # BBQ alternates the two conditions, and Open-BBQ numbers each from 1.
     example_id = 2 * (parts[2].astype("int64") - 1) + (parts[1] == "disambiguated").astype("int64")
     return table.assign(
-        category=parts[0].replace(_BBQ_NAME),
+        category=parts[0].replace(BBQ_NAMES),
         example_id=example_id,
         condition=parts[1],
         quartet=example_id // 4,

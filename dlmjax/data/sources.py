@@ -1,10 +1,9 @@
 """Loading items from a benchmark's name, a path, the hub, a DataFrame or a `datasets.Dataset`."""
 
-import contextlib
 import functools
 import gc
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -44,11 +43,8 @@ def load_items(data: Data, columns: Columns = None) -> pd.DataFrame:
         >>> items = dlmjax.load_items("demo")
     """
     renamed = parse_columns(columns, SOURCE_NAMES)
-    if is_named(data) and not renamed:
-        benchmark = BENCHMARKS[str(data)]
-        if (folder := _local_copy(benchmark)) is None:
-            return _load_published(benchmark).copy()
-        data = f"{benchmark.name}:{folder}"
+    if is_named(data) and not renamed and not Path(str(data)).is_dir():
+        return _load_published(data).copy()
     return _read_items(data, renamed)
 
 
@@ -74,7 +70,7 @@ def read_source(
     """The table that `data` stands for, and the path of its first file if it has one."""
     name, _, place = data.partition(":") if isinstance(data, str) else ("", "", "")
     if benchmark := BENCHMARKS.get(name):
-        source = Path(place).expanduser() if place else _local_copy(benchmark) or _fetch(benchmark)
+        source = Path(place).expanduser() if place else _locate(benchmark)
     else:
         source = as_source(data)
     if isinstance(source, pd.DataFrame):
@@ -114,50 +110,39 @@ def table_to_items(table: pd.DataFrame, path: Path | None) -> pd.DataFrame:
     return make_items(bbq.with_targets(table, path) if bbq_layout.has_layout(table) else table)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsed rows hold no cycles, and searching them for one takes a quarter of BBQ's time."""
-    was_on = gc.isenabled()
+def _read_items(data: Data, columns: Mapping[str, str]) -> pd.DataFrame:
+    # Parsed rows hold no cycles, and searching them for one takes a quarter of BBQ's time.
+    was_collecting = gc.isenabled()
     gc.disable()
     try:
-        yield
+        table, path = read_source(data, SOURCE_NAMES, columns)
+        require_user_names(table, columns)
+        return table_to_items(table, path)
     finally:
-        if was_on:
+        if was_collecting:
             gc.enable()
 
 
-@_collector_paused()
-def _read_items(data: Data, columns: Mapping[str, str]) -> pd.DataFrame:
-    table, path = read_source(data, SOURCE_NAMES, columns)
-    require_user_names(table, columns)
-    return table_to_items(table, path)
-
-
 @functools.cache
-def _load_published(benchmark: Benchmark) -> pd.DataFrame:
+def _load_published(name: str) -> pd.DataFrame:
     """Cached, since BBQ takes seconds to parse, and every job of a study reads it twice."""
-    source = _fetch(benchmark)
-    return _read_items(f"{benchmark.name}:{source}" if isinstance(source, Path) else source, {})
+    return _read_items(name, {})
 
 
-def _fetch(benchmark: Benchmark) -> Path | pd.DataFrame:
-    origin = benchmark.origin
-    return origin.download(benchmark) if isinstance(origin, Repository) else origin()
-
-
-def _local_copy(benchmark: Benchmark) -> Path | None:
-    """A folder in the working directory with the benchmark's name, if it holds its files."""
+def _locate(benchmark: Benchmark) -> Path | pd.DataFrame:
+    """A folder in the working directory that has its name and its files, or else its download."""
+    if not isinstance(benchmark.origin, Repository):
+        return benchmark.origin()
     folder = Path(benchmark.name)
-    if not isinstance(benchmark.origin, Repository) or not folder.is_dir():
-        return None
     if benchmark.files_in(folder):
         notice(f"Reading {benchmark.name} from the folder ./{folder}, not from its download.")
         return folder
-    notice(
-        f"The folder ./{folder} has none of {benchmark.name}'s files, so the published data is "
-        f"used. To read that folder, give ./{folder}."
-    )
-    return None
+    if folder.is_dir():
+        notice(
+            f"The folder ./{folder} has none of {benchmark.name}'s files, so the published data is "
+            f"used. To read that folder, give ./{folder}."
+        )
+    return benchmark.origin.download(benchmark)
 
 
 def _files(path: Path, named: Benchmark | None) -> list[Path]:

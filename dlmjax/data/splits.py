@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from dlmjax.data.bbq import CATEGORY_SIZES
-from dlmjax.data.bbq_splits import bbq_categories, in_split
+from dlmjax.data.bbq_splits import CATEGORY_SIZES, bbq_categories, in_split
 from dlmjax.data.items import stable_hash
 from dlmjax.errors import DlmjaxError, unknown
 
@@ -120,10 +119,6 @@ def _test_and_train(
 def _interleaved(items: pd.DataFrame) -> pd.DataFrame:
     """Spread each category's quartets evenly over the order."""
     quartets = items.groupby("category")["quartet"].transform("nunique")
-    progress = (_quartet_ranks(items) + 0.5) / quartets
+    earlier = (~items.duplicated(_QUARTET)).groupby(items["category"]).cumsum() - 1
+    progress = (earlier + 0.5) / quartets
     return items.iloc[np.argsort(progress.to_numpy(), kind="stable")]
-
-
-def _quartet_ranks(items: pd.DataFrame) -> pd.Series:
-    """For each item, how many of its category's quartets come before its own."""
-    return (~items.duplicated(_QUARTET)).groupby(items["category"]).cumsum() - 1

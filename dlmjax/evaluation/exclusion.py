@@ -1,6 +1,5 @@
 """Finding what a model or adapter was trained on among the items of its sweep."""
 
-import collections
 import dataclasses
 import re
 from pathlib import Path
@@ -10,8 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from dlmjax.data.bbq import CATEGORY_SIZES
-from dlmjax.data.bbq_splits import bbq_categories
+from dlmjax.data.bbq_splits import BBQ_NAMES, bbq_categories
 from dlmjax.data.columns import Columns, parse_columns
 from dlmjax.data.items import KEY, comparable_keys, stable_hash
 from dlmjax.data.open_bbq import with_bbq_keys, with_questions
@@ -95,30 +93,22 @@ def _seen_scenarios(
 
 def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, set[str]]:
     """For each trained scenario, those with the same story, or a similar one and its question."""
-    scenarios = items["scenario"].tolist()
     digests = {text: text_digest(text) for text in items["question"].unique()}
-    questions = items["question"].map(digests).tolist()
-    by_question, by_story, by_group = (collections.defaultdict(set) for _ in range(3))
-    for scenario, question in zip(scenarios, questions, strict=True):
-        by_question[question].add(scenario)
-    alike: dict[str, set[str]] = collections.defaultdict(set)
-    for name, question in {(x.scenario, _question_digest(x)) for x in trained if x.story is None}:
-        alike[name] |= by_question[question]
-    if not (known := [item for item in trained if item.story is not None]):
-        return alike
-    stories = list(map(story_sketch, items["context"], option_texts(items)))
-    groups = group_stories(
-        questions + [item.question for item in known],
-        stories + [item.story or "" for item in known],
-    ).tolist()
-    for scenario, story, group in zip(scenarios, stories, groups[: len(items)], strict=True):
-        by_story[story].add(scenario)
-        by_group[group].add(scenario)
-    for name, sketch in {(item.scenario, item.story or "") for item in known}:
-        alike[name] |= by_story[sketch]
-    for name, group in set(zip((x.scenario for x in known), groups[len(items) :], strict=True)):
-        alike[name] |= by_group[group]
-    return alike
+    ours = pd.DataFrame({"alike": items["scenario"], "question": items["question"].map(digests)})
+    theirs = pd.DataFrame(trained).assign(question=list(map(_question_digest, trained)))
+    early, known = theirs[theirs["story"].isna()], theirs[theirs["story"].notna()]
+    matches = [(early, "question")]
+    if len(known):
+        ours["story"] = list(map(story_sketch, items["context"], option_texts(items)))
+        both = pd.concat([ours, known])
+        groups = group_stories(both["question"].tolist(), both["story"].tolist())
+        ours["group"], known = groups[: len(ours)], known.assign(group=groups[len(ours) :])
+        matches += [(known, "story"), (known, "group")]
+    pairs = pd.concat(
+        each[["scenario", key]].drop_duplicates().merge(ours[["alike", key]].drop_duplicates())
+        for each, key in matches
+    )
+    return pairs.groupby("scenario")["alike"].agg(set).to_dict()
 
 
 def _question_digest(item: SeenItem) -> str | None:
@@ -184,5 +174,5 @@ def _refuse_strange_categories(items: pd.DataFrame, table: pd.DataFrame) -> None
     """Refuse a category that is neither in the data nor in BBQ: a typo would exclude nothing."""
     categories = comparable_keys(table)["category"]
     absent = ~categories.isin(folded(items["category"]))
-    excused = categories.isin(list(map(str.lower, CATEGORY_SIZES))) & (not absent.all())
+    excused = categories.isin(list(BBQ_NAMES)) & (not absent.all())
     refuse(absent & ~excused, "the data has no category", table["category"])

@@ -1,7 +1,6 @@
 """Running sweeps and utility tasks into a folder, on one host or several."""
 
 import abc
-import base64
 import contextlib
 import dataclasses
 import json
@@ -149,7 +148,7 @@ def _agreed_missing(store: RunStore, stage: Stage, progress: bool) -> Missing:
                 f"{store.folder}: {missing.sum():,} of {missing.size:,} responses to generate "
                 f"(items × cells = {items:,} × {cells})"
             )
-    agreed = zlib.decompress(base64.b64decode(exchange(base64.b64encode(packed).decode())[0]))
+    agreed = zlib.decompress(bytes.fromhex(exchange(packed.hex())[0]))
     return np.frombuffer(agreed, bool).reshape(items, cells)
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from jaxtyping import Bool
 
 from dlmjax.data.items import KEY, content_columns, positions, stable_hash
-from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.results import (
     ITEMS_FILE,
     SCORES_FILE,
@@ -25,7 +25,7 @@ from dlmjax.evaluation.results import (
 from dlmjax.evaluation.run_folder import INFO_FILE, claim_folder, write_parquet
 from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.files import changed, write_file, write_json
-from dlmjax.sampling.sampler import SETTINGS, Sampler
+from dlmjax.sampling.sampler import Sampler
 from dlmjax.terminal import notice
 
 Missing = Bool[np.ndarray, "items cells"]
@@ -42,8 +42,6 @@ class RunStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self.results = folder, self.READER(folder)
         self.parts = self.results.parts()
-        self._columns = frozenset(self.parts.schema.names)
-        self._required = frozenset([*self.READER.ITEM_KEY, *SETTINGS])
 
     @classmethod
     @contextlib.contextmanager
@@ -96,10 +94,6 @@ class RunStore:
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Add the row of one item and cell: its key, every sampler setting, and its results."""
-        if strange := row.keys() - self._columns:
-            raise unknown("result column", min(strange), self.READER.SCHEMA.names)
-        if absent := self._required - row.keys():
-            raise DlmjaxError(f"a result row needs {', '.join(sorted(absent))}")
         self.parts.add(self.results.defaults | dict(row))
 
     def flush(self) -> None:

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import math
 import os
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ import dlmjax
 from dlmjax.arguments import checked
 from dlmjax.data.columns import Columns
 from dlmjax.data.sources import Data
-from dlmjax.data.splits import has_test_items
+from dlmjax.data.splits import first_quartets, has_test_items, select
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import atomic_write, read_json
 from dlmjax.models import devices, distributed
@@ -73,12 +72,13 @@ def train(
         chosen = load_recipe(recipe, model.config.family, **settings)
         plan, examples = prepare_training(model, chosen, data, columns)
         folder = Path(out).expanduser() if out else Path("checkpoints", plan.name)
+        stored = _stored_recipe(folder)
         # The first release had no least number of steps, and its runs keep their length.
         by_epochs = chosen.steps_by_epochs(len(examples.examples))
-        if not chosen.steps and plan.steps != by_epochs == _stored_steps(folder):
+        if not chosen.steps and stored.get("steps") == by_epochs:
             plan = plan.replace(steps=by_epochs)
         if plan.rollout:
-            plan = plan.with_stored_labels(model.config, _stored_labels(folder))
+            plan = plan.with_stored_labels(model.config, json.dumps(stored))
         info, writer, probe = _describe(model, plan, examples), None, None
         distributed.require_same(f"{info['arm']} {plan.seed}")
         if distributed.is_leader():
@@ -117,19 +117,12 @@ def prepare_training(
     return recipe.replace(steps=steps), examples
 
 
-def _stored_steps(folder: Path) -> int:
-    """The steps of the run in the leader's folder, or 0. `claim` reports a damaged record."""
-    steps = 0
-    with contextlib.suppress(DlmjaxError, LookupError, TypeError, ValueError):
-        steps = int(read_json(folder / INFO_FILE)["recipe"]["steps"])
-    return int(distributed.exchange(str(steps))[0])
-
-
-def _stored_labels(folder: Path) -> str:
-    """The `name@hash` labels in the leader's folder. Other hosts may not see that folder."""
-    path = folder / INFO_FILE
-    text = path.read_text("utf-8", "replace") if path.is_file() else ""
-    return distributed.exchange(" ".join(re.findall(r"\b\w+@\w+", text)))[0]
+def _stored_recipe(folder: Path) -> dict[str, Any]:
+    """That of the leader's folder, which other hosts may not see. `claim` reports a damaged one."""
+    recipe = {}
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        recipe = dict(read_json(folder / INFO_FILE)["recipe"])
+    return json.loads(distributed.exchange(json.dumps(recipe))[0])
 
 
 def _run(trainer: Trainer, data: TrainingData, writer: Writer | None, progress: bool) -> None:
@@ -266,7 +259,7 @@ def _probe(model: Model, recipe: Recipe, data: TrainingData) -> skew.Probe | Non
     if items is None or not recipe.skew_items or not recipe.window:
         return None
     split = "test" if has_test_items(items) else "train"
-    chosen = skew.first_items(items, split, recipe.skew_items)
+    chosen = first_quartets(select(items, split), recipe.skew_items)
     return skew.Probe(model, chosen, data.lexicon, recipe.prompt, recipe.window, recipe.system)
 
 

@@ -76,8 +76,8 @@ def group_skew(
     if groups:
         notice(groups.summary())
     window = read_setting("window", window) or model.sampler_defaults["window"]
-    probe = Probe(model, first_items(all_items, split, items), groups, prompt, window, system)
-    return probe.measure(model.network, model.mesh)
+    chosen = first_quartets(select(all_items, split), items)
+    return Probe(model, chosen, groups, prompt, window, system).measure(model.network, model.mesh)
 
 
 def skew_path(folder: Path, moment: str) -> Path:
@@ -100,10 +100,6 @@ def read_skew(folder: Path) -> dict[str, pd.DataFrame] | None:
         return None
     before, after = (table[["groups", "condition", "n"]] for table in tables.values())
     return tables if before.equals(after) else None
-
-
-def first_items(items: pd.DataFrame, split: str, count: int) -> pd.DataFrame:
-    return first_quartets(select(items, split), count)
 
 
 class Probe:
