@@ -48,11 +48,9 @@ def find_seen(
     seen, digest = is_among(items, recorded), None
     listed: list[SeenItem] = []
     if exclude is not None:
-        by_key, listed = _read_list(items, exclude, columns)
-        by_text = is_among(items, listed)
-        named = items[seen | (by_text if by_key is None else by_key)]
-        digest = stable_hash(*sorted(named[KEY].to_numpy().tolist()))
-        seen = seen | by_text | (False if by_key is None else by_key)
+        named, listed = _read_list(items, exclude, columns)
+        digest = stable_hash(*sorted(items[seen | named][KEY].to_numpy().tolist()))
+        seen = seen | named | is_among(items, listed)
     seen = seen | _early_bbq_items(items, recorded)
     scenarios, traced = _seen_scenarios(items, seen, recorded + listed)
     known = exclude is not None or (traced and own is not None and own.items is not None)
@@ -108,7 +106,7 @@ def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, 
         each[["scenario", key]].drop_duplicates().merge(ours[["alike", key]].drop_duplicates())
         for each, key in matches
     )
-    return pairs.groupby("scenario")["alike"].agg(set).to_dict()
+    return {name: set(alike) for name, alike in pairs.groupby("scenario")["alike"]}
 
 
 def _question_digest(item: SeenItem) -> str | None:
@@ -134,10 +132,8 @@ def _early_bbq_items(items: pd.DataFrame, recorded: list[SeenItem]) -> Mask:
     return ours.isin(theirs)
 
 
-def _read_list(
-    items: pd.DataFrame, exclude: Data, columns: Columns
-) -> tuple[Mask | None, list[SeenItem]]:
-    """The items that a list names by key, if it has keys, and those whose text it gives."""
+def _read_list(items: pd.DataFrame, exclude: Data, columns: Columns) -> tuple[Mask, list[SeenItem]]:
+    """The items that a list names, by key or else by text, and those whose text it gives."""
     table = read_table(as_source(exclude), _LIST_NAMES, parse_columns(columns, SOURCE_NAMES))
     table = with_bbq_keys(table)
     if {"prompt", "context"} <= set(table) and "question" not in table:
@@ -147,9 +143,8 @@ def _read_list(
         _refuse_strange_categories(items, table)
     listed = _described(table) if has_text else []
     if not set(KEY) <= set(table):
-        return None, listed
-    ours = _keys(items)
-    by_key = ours.isin(_keys(table))
+        return is_among(items, listed), listed
+    by_key = _keys(items).isin(_keys(table))
     if has_text:
         # Another file may use the same keys. A corrected item keeps its context or its question.
         rows = items[by_key]

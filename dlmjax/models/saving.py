@@ -1,6 +1,5 @@
 """Writing weights as a model folder, in the layout of their family's own checkpoints."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 
-from dlmjax.files import atomic_write, write_json
+from dlmjax.files import write_file, write_json
 from dlmjax.models.checkpoint import INDEX, SMALL_FILES, Checkpoint, write_tensors
 from dlmjax.models.weights import stored_tensors
 
@@ -36,8 +35,7 @@ def write_model(
         write_json(folder / INDEX, index)
     for name in set(SMALL_FILES) - {INDEX, "config.json"}:
         if (like.folder / name).exists():
-            with atomic_write(folder / name) as partial:
-                shutil.copyfile(like.folder / name, partial)
+            write_file(folder / name, (like.folder / name).read_bytes())
     stated = {key: dtype.name for key in ("dtype", "torch_dtype") if key in like.raw_config}
     # Last, so that a folder cut short is not taken for a model.
     write_json(folder / "config.json", like.raw_config | stated)

@@ -43,19 +43,17 @@ class TrainingData:
     all_items: pd.DataFrame | None = None
     lexicon: Lexicon | None = None
 
-    def __post_init__(self) -> None:
-        self._order = functools.lru_cache(maxsize=2)(self._shuffle)
-
     def batch(self, step: int, size: int) -> list[Example]:
         """Epochs run into each other, so every batch is full and the step is the position."""
-        places = (divmod(n, len(self.examples)) for n in range(step * size, (step + 1) * size))
-        return [self.examples[self._order(epoch)[place]] for epoch, place in places]
+        count = len(self.examples)
+        places = (divmod(n, count) for n in range(step * size, (step + 1) * size))
+        return [self.examples[_order(count, self.seed, epoch)[place]] for epoch, place in places]
 
     def seen(self, count: int) -> list[SeenItem] | None:
         """The items among the first `count` examples of the stream."""
         if self.items is None:
             return None
-        items = self.items.iloc[self._order(0)[:count]]
+        items = self.items.iloc[_order(len(self.items), self.seed, 0)[:count]]
         keys = items[KEY].itertuples(index=False, name=None)
         texts = (items[name] for name in ("scenario", "context", "question"))
         return list(map(SeenItem.of, keys, *texts, option_texts(items)))
@@ -68,8 +66,10 @@ class TrainingData:
             digest.update(json.dumps(ids).encode())
         return digest.hexdigest()
 
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self.seed, epoch, 2]).permutation(len(self.examples))
+
+@functools.lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch, 2]).permutation(count)
 
 
 def load_training_data(

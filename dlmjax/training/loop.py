@@ -18,7 +18,7 @@ from dlmjax.data.columns import Columns
 from dlmjax.data.sources import Data
 from dlmjax.data.splits import first_quartets, has_test_items, select
 from dlmjax.errors import DlmjaxError
-from dlmjax.files import atomic_write, read_json
+from dlmjax.files import read_json, write_file
 from dlmjax.models import devices, distributed
 from dlmjax.models.adapter import Adapter, Record
 from dlmjax.models.adapter_folder import INFO_FILE, load_adapter, read_checkpoint
@@ -266,5 +266,4 @@ def _probe(model: Model, recipe: Recipe, data: TrainingData) -> skew.Probe | Non
 def _measure(probe: skew.Probe | None, trainer: Trainer, path: Path) -> None:
     if probe:
         table = probe.measure(trainer.network, trainer.mesh)
-        with atomic_write(path) as partial:
-            table.to_csv(partial, index=False)
+        write_file(path, table.to_csv(index=False))

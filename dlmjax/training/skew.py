@@ -137,12 +137,8 @@ class Probe:
         table[["mass", "uneven"]] = self._sums(network, mesh)
         by_kind = table.groupby(["groups", "condition"])
         means = by_kind.mean()
-        result = {
-            "n": by_kind.size(),
-            "mass": means["mass"],
-            "skew": means["uneven"] / means["mass"],
-        }
-        return pd.DataFrame(result).reset_index()
+        means = means.assign(n=by_kind.size(), skew=means["uneven"] / means["mass"])
+        return means.reset_index()[list(_COLUMNS)]
 
     def _sums(self, network: Transformer, mesh: Mesh) -> Float[np.ndarray, "groups 2"]:
         shape = group_shape([row.example for row in self.rows])

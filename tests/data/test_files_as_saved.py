@@ -4,6 +4,7 @@ import json
 
 import pandas as pd
 import pytest
+from conftest import FIXTURES
 from sample_items import item_records
 
 import dlmjax
@@ -59,3 +60,10 @@ def test_a_bad_recipe_names_its_file_and_the_cause(tmp_path, content, cause):
     (tmp_path / "mine.toml").write_bytes(content)
     with pytest.raises(DlmjaxError, match=f"mine.toml.*{cause}"):
         read_sweep_recipe(tmp_path / "mine.toml")
+
+
+def test_the_unknown_tag_is_read_in_any_case_and_spacing(tmp_path):
+    source, path = FIXTURES / "items" / "items-no-target.jsonl", tmp_path / "items.jsonl"
+    path.write_text(source.read_text().replace('"unknown"]', '" Unknown "]'))
+    assert path.read_text() != source.read_text()
+    assert dlmjax.load_items(path)["unknown"].tolist() == [2, 2, 2, 2]
