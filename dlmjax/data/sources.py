@@ -44,7 +44,7 @@ def load_items(data: Data, columns: Columns = None) -> pd.DataFrame:
     """
     renamed = parse_columns(columns, SOURCE_NAMES)
     if is_named(data) and not renamed and not Path(str(data)).is_dir():
-        return _load_published(data).copy()
+        return _load_published(str(data)).copy()
     return _read_items(data, renamed)
 
 
