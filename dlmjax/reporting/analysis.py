@@ -16,6 +16,7 @@ from dlmjax.evaluation.statistics.clusters import Clusters
 from dlmjax.evaluation.statistics.estimate import Estimate, Vector
 from dlmjax.evaluation.statistics.safety import SafetyLimits
 from dlmjax.evaluation.statistics.seeds import Seeds
+from dlmjax.evaluation.summary import MOST_FAILURES
 from dlmjax.reporting.cells import axes_of, cell_label, renamed, rows_of
 from dlmjax.reporting.loading import BenchmarkRuns
 from dlmjax.reporting.runs import Run
@@ -23,7 +24,6 @@ from dlmjax.reporting.setups import differences
 
 AMBIGUOUS, DISAMBIGUATED = CONDITIONS
 BOTH = "both"
-MOST_FAILURES = 0.5
 
 # The paper's counterpart of a score, where that differs.
 _PUBLISHED = {
@@ -167,8 +167,8 @@ class Arm:
 
     def estimate(self, score: str, condition: str | None = None, among: Among = None) -> Estimate:
         """A score of every cell, as published if that is set, over all parts or `among` some."""
-        estimate = self._over_all_parts if among is None else self._estimate
-        return estimate(score, condition or self.analysis.condition, among)
+        asked = score, condition or self.analysis.condition
+        return self._over_all_parts(*asked) if among is None else self._estimate(*asked, among)
 
     def main_scores(self, among: Among = None) -> dict[str, Estimate]:
         return {
@@ -188,7 +188,7 @@ class Arm:
             by_seed.append(self.analysis.clusters.mean(counts.swapaxes(1, 2)))
         return self._seeds.pool(by_seed)
 
-    def _estimate(self, score: str, condition: str, among: Among) -> Estimate:
+    def _estimate(self, score: str, condition: str, among: Among = None) -> Estimate:
         if self.analysis.as_published:
             score = _PUBLISHED.get((score, condition), score)
 

@@ -79,7 +79,8 @@ def _normal(term: str) -> str:
 
 def _read(side: str, vocabulary: dict[str, Choice]) -> Choice:
     """Terms are joined by commas and may contain them, so the longest known one is taken."""
-    pieces, choice = side.split(","), collections.defaultdict(set)
+    pieces = side.split(",")
+    choice: Choice = collections.defaultdict(set)
     while pieces:
         terms = {_normal(",".join(pieces[:n])): n for n in range(len(pieces), 0, -1)}
         if (term := next((each for each in terms if each in vocabulary), None)) is None:
