@@ -3,6 +3,7 @@
 import dataclasses
 import doctest
 import inspect
+import pkgutil
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ import dlmjax
 from dlmjax.settings import documented_arguments
 
 NAMES = sorted(set(dlmjax.__all__) - {"DlmjaxError"})
+DEEPER = ["training.trainer:Trainer", "evaluation.utility.backend:HarnessModel"]
 
 
 def faults(public):
@@ -37,11 +39,12 @@ def test_the_docstring_that_a_dataclass_writes_does_not_count():
     assert faults(dataclasses.make_dataclass("Bare", ["x"])) == ["x is not described", "no Example"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + DEEPER)
 def test_its_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {"dlmjax": dlmjax, "jax": jax, "jnp": jax.numpy}
-    for test in doctest.DocTestFinder().find(getattr(dlmjax, name), name, globs=scope):
+    public = pkgutil.resolve_name(f"dlmjax.{name}" if name in DEEPER else f"dlmjax:{name}")
+    for test in doctest.DocTestFinder().find(public, name, globs=scope):
         for example in test.examples:
             compile(example.source, name, "single")  # also those that are too slow to run
         assert doctest.DocTestRunner().run(test).failed == 0

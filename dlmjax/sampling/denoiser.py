@@ -104,6 +104,9 @@ class Denoiser:
     ) -> tuple[State, Info]:
         """`init`, and then `step` until every row is done, as one compiled loop.
 
+        Steps after that are skipped, except under `vmap`, where all `max_steps` run. A gradient
+        recomputes each step's activations rather than storing them.
+
         Returns:
             The last state, and the steps' infos stacked along a first axis of `max_steps`.
         """

@@ -34,7 +34,8 @@ def infill(
         model: A diffusion model, or its name.
         prompt: The user's turn.
         response: A template. By default, a whole window of masks.
-        sampler: The settings. By default, the model's.
+        sampler: The settings. By default, the model's. Guidance masks only what precedes the
+            first span.
         seed: Of every random draw.
         system: A system prompt.
 

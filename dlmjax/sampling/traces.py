@@ -23,7 +23,7 @@ class Generation:
     Attributes:
         text: The response, without end tokens.
         tokens: With `stop_at_end`, these end with the first end token.
-        commit_step: The step that committed each token, from 0 across blocks; -1 if it was given.
+        commit_step: The step that last wrote each token, from 0 across blocks; -1 if it was given.
         forwards: The forward passes that it took.
         pieces: The text of each token.
 

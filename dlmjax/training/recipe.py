@@ -40,7 +40,8 @@ class Recipe(TrainingSettings):
         name: Names the training folder and the arm.
         objective: A built-in objective, or your own.
         fairness: A built-in fairness term, or your own function.
-        optimizer: From the learning rate to an optax optimiser, in place of AdamW.
+        optimizer: From the learning rate to an optax optimiser, in place of AdamW. It gets the
+            clipped gradient: a list with a dict for each layer, and one more for the rest.
         projections: The projections that the adapter changes.
         rollout: dOPSD's sampler settings. A list makes an axis.
 

@@ -47,7 +47,19 @@ def check_suits(recipe: Recipe, config: Config) -> None:
 
 
 class Trainer:
-    """Holds the float32 weights being trained, as a list by `parts`, and the optimiser's state."""
+    """Holds the float32 weights being trained, as a list by `parts`, and the optimiser's state.
+
+    Example:
+        >>> import numpy as np
+        >>> from dlmjax.training.batch import Example
+        >>> from dlmjax.training.recipe import Recipe
+        >>> from dlmjax.training.trainer import Trainer
+        >>> model = dlmjax.load("demo")
+        >>> trainer = Trainer(model.network, model.mesh, Recipe(rank=4, steps=10))
+        >>> prompt, response = map(model.tokenizer.encode, ["Who was late?", "the Dax"])
+        >>> loss = trainer.step([Example(np.array(prompt), np.array(response))])["loss"]
+        >>> tuned = trainer.network
+    """
 
     def __init__(
         self,

@@ -34,6 +34,12 @@ class HarnessModel(LM):
     The sampler replaces a task's own length and temperature; its stop strings apply. `samples`
     is the most masks behind one likelihood bound. With `mask_whitespace`, the bound also covers
     the white space that ends a context.
+
+    Example:
+        >>> import lm_eval
+        >>> from dlmjax.evaluation.utility.backend import HarnessModel
+        >>> backend = HarnessModel(dlmjax.load("demo"), dlmjax.Sampler(tokens_per_step=4))
+        >>> scores = lm_eval.simple_evaluate(backend, tasks=["gsm8k"], limit=8)  # doctest: +SKIP
     """
 
     @checked
