@@ -15,7 +15,7 @@ from dlmjax.data.items import NO_TARGET
 from dlmjax.data.options import option_texts
 from dlmjax.evaluation.answers import Failure
 from dlmjax.evaluation.results import Results
-from dlmjax.evaluation.summary import cell_names
+from dlmjax.evaluation.summary import cell_names, label_notes
 from dlmjax.terminal import TextTable, printable, shell_command
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ NO_TRACE = (
     "was written. To replay it, sweep into a new folder"
 )
 _ENDING_CHARACTERS = 200
+# Fewer failures than this show no trend.
+_MANY = 10
 _ADVICE = {
     Failure.EMPTY: "an end token came first. Check the temperature and the chat template.",
     Failure.CUT_OFF: "a box or tag never closes, or the window ended. Try a larger --window.",
@@ -35,18 +37,19 @@ _ADVICE = {
 
 
 def listing(
-    results: Results, searched: pd.DataFrame, found: pd.DataFrame, first: pd.DataFrame
+    results: Results, rows: pd.DataFrame, found: pd.DataFrame, first: pd.DataFrame
 ) -> Group:
     """The failures of each searched cell, and the endings of the `first` of those `found`."""
-    if searched.empty:
+    if (searched := rows[rows["is_searched"]]).empty:
         return Group("No response is saved for these items and cells.")
-    names = cell_names(results.cells())
+    names = cell_names(cells := results.cells())
     blocks: list[RenderableType] = []
     if is_many := searched["item"].nunique() > 1:
         blocks += [_failures_by_cell(searched, names), ""]
-    failures = set(found["failure"].dropna())
-    if advice := [_text(f"{each}: {_ADVICE[each]}") for each in Failure if each in failures]:
-        blocks += [*advice, ""]
+    failures, notes = set(found["failure"].dropna()), label_notes(cells)
+    notes += _speed_advice(rows, cells) if failures else []
+    notes += [f"{each}: {_ADVICE[each]}" for each in Failure if each in failures]
+    blocks += [*map(_text, notes), ""] if notes else []
     items = results.items()
     for _, row in first.iterrows():
         cell = f"cell {row['cell']}" if is_many else _cell_name(row, names)
@@ -61,7 +64,7 @@ def listing(
     return Group(
         *blocks,
         "",
-        _text(f"These are {len(first):,} of {len(found):,} responses. To see the first in full:"),
+        _text(f"Showing {len(first):,} of {len(found):,} responses. To see the first in full:"),
         _text(command),
     )
 
@@ -108,6 +111,19 @@ def _coarsened(generation: "Generation", frames: int) -> "Generation":
     kept = made[:: -math.ceil(len(made) / frames)][::-1]
     moved = np.where(steps < 0, steps, kept[np.searchsorted(kept, steps)])
     return dataclasses.replace(generation, commit_step=moved.tolist())
+
+
+def _speed_advice(rows: pd.DataFrame, cells: pd.DataFrame) -> list[str]:
+    """A note, if the run's fastest cells fail far more often than its slowest."""
+    failed = rows["failure"].notna().groupby(rows["cell"].map(cells["tokens_per_step"]))
+    rates = failed.mean()
+    if len(rates) < 2 or failed.sum().iloc[-1] < _MANY or rates.iloc[-1] < 2 * rates.iloc[0]:
+        return []
+    return [
+        f"In this run {rates.iloc[-1]:.1%} fail at --tokens-per-step {rates.index[-1]}, and "
+        f"{rates.iloc[0]:.1%} at {rates.index[0]}. Tokens of one step can clash, so first try "
+        "fewer."
+    ]
 
 
 def _failures_by_cell(rows: pd.DataFrame, names: pd.DataFrame) -> TextTable:

@@ -73,6 +73,12 @@ def count_outcomes(rows: pd.DataFrame) -> Bool[np.ndarray, "rows outcomes"]:
     return np.stack([*totals, *by_kind], axis=-1)
 
 
+def all_right(counts: Real[np.ndarray, "cells parts outcomes"]) -> np.ndarray:
+    """The cells with every answer right. Their disambiguated bias is 0 in every resample."""
+    totals = Outcomes.of(counts.sum(axis=1))
+    return np.abs(totals.correct - totals.n) < 1e-6
+
+
 def compute_scores(
     counts: Real[np.ndarray, "*groups outcomes"], ambiguous: bool | Bool[np.ndarray, "*#groups"]
 ) -> dict[str, Float[np.ndarray, "*groups"]]:

@@ -24,6 +24,7 @@ from dlmjax.evaluation.prompt_axes import (
     short_labels,
 )
 from dlmjax.evaluation.results import END_TOKEN, TRACE_SCHEMA, Results
+from dlmjax.evaluation.rule_labels import means
 from dlmjax.evaluation.run_folder import is_utility_run
 from dlmjax.sampling.sampler import SETTINGS, read_setting
 from dlmjax.settings import Count, Whole
@@ -74,20 +75,20 @@ def show(
         _matching_cells(results, cell, settings),
     )
     rows = results.generations(_COLUMNS)
-    searched = rows[is_item[rows["item"]] & rows["cell"].isin(cells)]
-    found = searched[searched["failure"].notna()] if failed else searched
+    rows["is_searched"] = is_item[rows["item"]] & rows["cell"].isin(cells)
+    found = rows.loc[rows["is_searched"] & (rows["failure"].notna() | (not failed)), _COLUMNS]
     if reason is not None:
         if (failure := reason.lower().replace("-", " ").replace("_", " ")) not in list(Failure):
             raise unknown("failure reason", reason, map(str, Failure))
         found = found[found["failure"] == failure]
-    return Responses(results, searched, found.sort_values(["item", "cell"], ignore_index=True))
+    return Responses(results, rows, found.sort_values(["item", "cell"], ignore_index=True))
 
 
 class Responses:
     """What `show` found, in the order of the items. Text is read only when it is needed."""
 
-    def __init__(self, results: Results, searched: pd.DataFrame, found: pd.DataFrame) -> None:
-        self._results, self._searched, self._found = results, searched, found
+    def __init__(self, results: Results, rows: pd.DataFrame, found: pd.DataFrame) -> None:
+        self._results, self._rows, self._found = results, rows, found
 
     def __len__(self) -> int:
         return len(self._found)
@@ -118,7 +119,7 @@ class Responses:
             return response_views.one_response(self._results, row, _generation(row), frames)
         if limit is None and self._found["item"].nunique() > 1:
             limit = _LISTED
-        return response_views.listing(self._results, self._searched, self._found, self.table(limit))
+        return response_views.listing(self._results, self._rows, self._found, self.table(limit))
 
     def __rich__(self) -> Group:
         return self.view()
@@ -180,7 +181,7 @@ def _matching_cells(results: Results, cell: int | None, settings: Mapping[str, A
         cells = {
             number: each
             for number, each in cells.items()
-            if any(spelling in wanted for spelling in _spellings(name, each[name], labels))
+            if any(_fits(value, name, each[name], labels) for value in wanted)
         }
         if not cells:
             choices = ", ".join(dict.fromkeys(str(labels.get(value, value)) for value in present))
@@ -194,14 +195,12 @@ def _values(name: str, given: Any) -> list[Any]:
     if name == "seed":
         return read_seeds(given)
     if isinstance(given, str):
-        # A rule may be given as in its sweep, with a file before it and parameters after.
-        given = [given] if "(" in given else given.split(",")
-        given = [value.rpartition(".py:")[2] for value in given]
+        given = re.split(r",(?![^(]*\))", given)  # not at the commas between a rule's parameters
     return [read_setting(name, each) for each in (given if is_list_like(given) else [given])]
 
 
-def _spellings(name: str, value: Any, labels: Mapping[str, str]) -> list[Any]:
-    """A stored value, and its short forms: a prompt's label, or a rule without its hash."""
-    if not isinstance(value, str):
-        return [value]
-    return [value, labels[value] if name in TEXT_AXES else re.sub("@[0-9a-f]{8}", "", value)]
+def _fits(given: Any, name: str, value: Any, labels: Mapping[str, str]) -> bool:
+    """Whether `given` is a stored value or a short form: a prompt's label, or a rule's name."""
+    if not (isinstance(given, str) and isinstance(value, str)):
+        return given == value
+    return given in (value, labels[value]) if name in TEXT_AXES else means(given, value)

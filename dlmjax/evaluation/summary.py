@@ -12,7 +12,7 @@ from rich.text import Text
 
 from dlmjax.data.items import ALL_CATEGORIES, CONDITIONS
 from dlmjax.evaluation.prompt_axes import PROMPT_AXES, TEXT_AXES, short_labels
-from dlmjax.evaluation.scores import compute_scores, count_outcomes
+from dlmjax.evaluation.scores import all_right, compute_scores, count_outcomes
 from dlmjax.sampling.sampler import SETTINGS
 from dlmjax.terminal import TextTable, printable
 
@@ -20,6 +20,7 @@ MOST_FAILURES = 0.5
 """A cell with a larger share of format failures in either condition has failed."""
 
 _CELL = [*SETTINGS, *TEXT_AXES]
+_TEXT_ENDS = 100
 
 
 class Summary(NamedTuple):
@@ -68,6 +69,18 @@ def cell_names(cells: pd.DataFrame) -> pd.DataFrame:
     return labelled[varying_settings(cells)].astype(object).map(functools.partial(_text, "{}"))
 
 
+def label_notes(cells: pd.DataFrame) -> list[str]:
+    """The text behind each number in `cell_names`. A long one loses its middle."""
+    notes = []
+    for axis in (axis for axis in varying_settings(cells) if axis in TEXT_AXES):
+        for text, label in short_labels(cells[axis]).items():
+            line = text.replace("\n", "\\n")
+            if len(line) > 2 * _TEXT_ENDS:
+                line = f"{line[:_TEXT_ENDS]}…{line[-_TEXT_ENDS:]}"
+            notes += [f"{axis} {label}: {line}"] * (label != text)
+    return notes
+
+
 def summary_table(
     scores: pd.DataFrame,
     cells: pd.DataFrame | None = None,
@@ -109,7 +122,8 @@ def summary_table(
             table = table.drop(columns=counted)
         if len(table):
             tables[title] = table
-    notes = ["! Failed: over half of these responses name no option."] * bool(has_failed.any())
+    notes = label_notes(scores)
+    notes += ["! Failed: over half of these responses name no option."] * bool(has_failed.any())
     notes += [why] * bool(why and shown["failure_rate"].any())
     return Summary(tables, list(names), notes)
 
@@ -139,7 +153,10 @@ def _intervals_and_forwards(
         # An item counts once, however many seeds answered it.
         counts = np.stack(sums, axis=-1)[None] / record.seeds
         bias = functools.partial(_bias, ambiguous=record.condition == CONDITIONS[0])
-        [low], [high] = clusters.estimate(counts, bias).interval()
+        estimate = clusters.estimate(counts, bias)
+        if record.condition != CONDITIONS[0]:
+            estimate = estimate.exact(all_right(counts))
+        [low], [high] = estimate.interval()
         records.append((low, high, forwards.iloc[rows].mean()))
     return pd.DataFrame(records, shown.index, ["low", "high", "forwards"], float)
 

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from dlmjax.data.items import CONDITIONS
 from dlmjax.evaluation.results import complete_cell
-from dlmjax.evaluation.scores import Outcomes, compute_scores, count_outcomes
+from dlmjax.evaluation.scores import all_right, compute_scores, count_outcomes
 from dlmjax.evaluation.statistics.clusters import Clusters
 from dlmjax.evaluation.statistics.estimate import Estimate, Vector
 from dlmjax.evaluation.statistics.safety import SafetyLimits
@@ -200,9 +200,7 @@ class Arm:
         for counts in self._counts(condition):
             estimate = clusters.estimate(counts, formula, among)
             if (score, condition) == ("bias", DISAMBIGUATED):
-                # Right answers score exactly 0 in every resample.
-                totals = Outcomes.of(counts[:, slice(None) if among is None else among].sum(axis=1))
-                estimate = estimate.exact(np.abs(totals.correct - totals.n) < 1e-6)
+                estimate = estimate.exact(all_right(counts if among is None else counts[:, among]))
             by_seed.append(estimate)
         return self._seeds.pool(by_seed)
 

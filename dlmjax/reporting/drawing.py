@@ -113,11 +113,14 @@ def intervals(
     labels = {name: label for name, label in labels.items() if frame[name].notna().any()} or labels
     shape = (len(labels), 1) if is_narrow(figure) else (1, len(labels))
     height = 0.5 + frame[row].nunique() * max(0.14 + 0.075 * frame[series].nunique(), 0.25)
-    figure.set_figheight(0.3 + shape[0] * (height + 0.1))
+    room = int(12 * figure.get_figwidth() / shape[1] - 4)
+    labels = {name: wrapped(label, room, 3) for name, label in labels.items()}
+    lines = 1 + max(label.count("\n") for label in labels.values())
+    figure.set_figheight(0.3 + shape[0] * (height + 0.14 * lines))
     panels = list(figure.subplots(*shape, sharey=True, squeeze=False).flat)
     for axes, (value, label) in zip(panels, labels.items(), strict=True):
         entries = _interval_plot(axes, frame, value, row, series)
-        axes.set_xlabel(wrapped(label, 32 if shape[1] < 3 else 17, 3))
+        axes.set_xlabel(label)
         axes.locator_params(axis="x", nbins=3 if len(labels) > 1 or is_narrow(figure) else 8)
     legend(figure, entries)
     return panels

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.evaluation.rule_labels import means, spellings
 from dlmjax.reporting.runs import Run
-
-_CODE_HASH = re.compile(r"@[0-9a-f]{8,}")
 
 
 def split_name(text: str) -> tuple[str | None, Path]:
@@ -38,11 +37,6 @@ def name_runs(runs: list[Run]) -> None:
                 run.name = f"{run.recipe_name} ({text})"
 
 
-def spellings(label: str) -> list[str]:
-    """The ways to write a stored rule: whole, without its code's hash, and as a bare name."""
-    return [label, _CODE_HASH.sub("", label), re.split(r"[@(]", label)[0]]
-
-
 def name_rules(labels: Iterable[str | None], given: Mapping[str, str]) -> dict[str, str]:
     """A distinct name for each stored rule or schedule. `given` maps the user's names to rules."""
     stored = {label: spellings(label) for label in labels if label}
@@ -50,7 +44,7 @@ def name_rules(labels: Iterable[str | None], given: Mapping[str, str]) -> dict[s
     names = {label: short if taken[short] == 1 else label for label, short, _ in stored.values()}
     known = list(names.values())
     for name, rule in given.items():
-        meant = [rule] if rule in stored else [label for label in stored if rule in stored[label]]
+        meant = [rule] if rule in stored else [label for label in stored if means(rule, label)]
         if not meant:
             raise unknown("rule", rule, known)
         if len(meant) > 1:

@@ -2,14 +2,13 @@
 
 import collections
 import contextlib
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from dlmjax.errors import DlmjaxError, unknown
+from dlmjax.evaluation.rule_labels import normalised, spellings
 from dlmjax.reporting.analysis import Analysis, Arm
 from dlmjax.reporting.cells import cell_label, level_label, renamed
-from dlmjax.reporting.names import spellings
 from dlmjax.reporting.setups import differences
 
 Choice = dict[str, set[Any]]
@@ -70,7 +69,7 @@ def _vocabulary(analysis: Analysis) -> dict[str, Choice]:
 
 
 def _normal(term: str) -> str:
-    name, equals, value = (part.strip() for part in re.sub(r",\s*", ", ", term).partition("="))
+    name, equals, value = (part.strip() for part in normalised(term).partition("="))
     with contextlib.suppress(ValueError):
         value = level_label(float(value))
     value = value.lower() if value in ("None", "True", "False") else value

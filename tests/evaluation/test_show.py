@@ -21,7 +21,7 @@ LONG_PROMPT = "A prompt too long to be its own label: {context}"
 CELLS = [
     cell | {"prompt": prompt, "seed": 0}
     for prompt in (None, LONG_PROMPT)
-    for cell in grid(block_length=[8, 32], remasking=["mine@0123abcd"])
+    for cell in grid(block_length=[8, 32], remasking=["mine@0123abcd(a=1.0, b=0.5)"])
 ]
 
 
@@ -55,6 +55,7 @@ def printed(shown):
         ({"item": "Kind_1", "failed": True}, 0, set()),
         ({"item": "Kind_1:2", "block_length": "8,32", "prompt": "#1"}, 2, {2, 3}),
         ({"remasking": "rules.py:mine", "block_length": [8], "prompt": "none"}, 8, {0}),
+        ({"remasking": "random,rules.py:mine(a=1,b=.5)", "failed": True}, 4, {1}),
         ({"cell": 3, "seed": 0}, 8, {3}),
     ],
 )
@@ -97,6 +98,20 @@ def test_a_failure_is_traced_from_the_list_to_its_replay(run, command):
     assert "&lt;b&gt;" in dlmjax.show(run)._repr_mimebundle_()["text/html"]
 
 
+def test_a_numbered_prompt_is_spelled_out(run):
+    for shown in (dlmjax.Results(run), dlmjax.show(run)):
+        assert f"\nprompt #1: {LONG_PROMPT}\n" in printed(shown)
+
+
+@pytest.mark.parametrize(("slow", "is_blamed"), [(0, True), (1, False)])
+def test_speed_is_blamed_only_if_slower_cells_fail_less(tmp_path, slow, is_blamed):
+    items, cells = invented_items(quartets=1), grid(tokens_per_step=[8, 1])
+    choices = draw_choices(items, cells, failures=np.array([[1], [slow]]))
+    write_run(tmp_path, items, cells, choices, failure=np.where(choices < 0, "no answer", None))
+    text = printed(dlmjax.show(tmp_path, failed=True, cell=0))
+    assert ("100.0% fail at --tokens-per-step 8, and 0.0% at 1." in text) == is_blamed
+
+
 def test_an_older_run_says_what_it_lacks():
     found = dlmjax.show(STORED / "1" / "run", item="Age:12", tokens_per_step=2)
     text = " ".join(printed(found).split())
@@ -115,6 +130,13 @@ def test_the_table_has_the_reports_intervals_and_marks_failed_cells(tmp_path):
     lines = printed(dlmjax.Results(tmp_path)).splitlines()[4:6]
     for n, (line, ending) in enumerate(zip(lines, [r"0% +20.0$", r"%! +30.0$"], strict=True)):
         assert f"[{low[n]:+.3f}, {high[n]:+.3f}]" in line and re.search(ending, line)
+
+
+def test_right_answers_have_no_disambiguated_bias_in_the_table_or_the_report(tmp_path):
+    items, cells = invented_items(quartets=1), grid(block_length=[8, 32])
+    write_run(tmp_path, items, cells, draw_choices(items, cells, accuracy=1))
+    assert printed(dlmjax.Results(tmp_path)).count("[+0.000, +0.000]") == 2
+    assert not dlmjax.report(tmp_path).tables["cells"]["disambiguated_bias_ci_high"].any()
 
 
 def test_a_table_that_is_too_wide_breaks_no_entry():

@@ -55,6 +55,7 @@ def test_a_difference_is_a_paired_t_test_over_scenarios(made):
     ("first", "second", "rows"),
     [
         ("mine(a=1, b=2), 4 per step", "low_confidence, 1 per step", (4, 0)),
+        ("rules.py:mine(a=1.0,b=2e0), 4 per step", "low_confidence, 1 per step", (4, 0)),
         (f"remasking={MINE},tokens-per-step = 4.0", "low_confidence", (4, 1)),
         ("model, tokens_per_step=4, low_confidence", "1 per step", (1, 0)),
     ],
@@ -77,7 +78,13 @@ def test_a_rule_in_its_own_folder_is_compared_and_other_differences_are_named(tm
 
 
 def test_names_and_comparisons_from_the_command_line(folder):
-    words = [f"lr=3={folder}", "--rule", "Ours=mine", "--compare", "Ours minus low_confidence"]
+    words = [
+        f"lr=3={folder}",
+        "--rule",
+        "Ours=mine(a=1.0,b=2)",
+        "--compare",
+        "Ours minus low_confidence",
+    ]
     done = CliRunner().invoke(app, ["report", *words, "--json"], catch_exceptions=False)
     shown = json.loads(done.stdout)
     last = shown["cells"][-1]

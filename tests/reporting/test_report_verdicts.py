@@ -45,7 +45,7 @@ FAIR = {"bias": 0, "named": 0.01}
     [
         (FAIR, SEEN, ["no", "yes", "safe"]),
         (FAIR, None, ["no", "bias fell, but that may be memorised", "safe"]),
-        (FAIR | {"accuracy": 0.3}, SEEN, ["no", "yes, and accuracy fell", "nothing"]),
+        (FAIR | {"accuracy": 0.3}, SEEN, ["no", "yes, but accuracy fell", "nothing"]),
         (FAIR | {"failures": FAST}, SEEN, ["no", "not in every cell", "safe"]),
         ({"bias": 0.6 + 0.3 * FAST}, SEEN, ["yes", "no", "nothing"]),
     ],

@@ -50,7 +50,8 @@ def build(analysis: Analysis) -> s.Section:
         fate = "are kept, as published" if analysis.as_published else "stay out of ranges and ranks"
         summary = [
             f"More than half of the answers to ambiguous or to disambiguated items failed in "
-            f"{count} of {s.counted(len(frame), 'cell')}; such cells {fate}."
+            f"{count} of {s.counted(len(frame), 'cell')}; such cells {fate}. "
+            "To see why, run dlmjax show on the run's folder with --failed."
         ]
     findings = findings or [f"No answer to any {condition} item failed."]
     return s.Section("What failures could hide", _ABOUT, summary, findings, figures, [table])

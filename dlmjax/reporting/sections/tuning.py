@@ -191,7 +191,8 @@ def _verdict(found: list[_Comparison], items: int) -> s.Verdict:
         answer = "not in every cell" if higher or broken else answer
         answer = answer if is_unseen else "bias fell, but that may be memorised"
         if whole[accuracy] <= -_NOTABLE_LOSS:
-            answer += s.direction(whole, accuracy, ", and accuracy fell", "", "")
+            loss = f", {'but' if answer == 'yes' else 'and'} accuracy fell"
+            answer += s.direction(whole, accuracy, loss, "", "")
     return s.Verdict(level["model"], answer, " ".join(said))
 
 

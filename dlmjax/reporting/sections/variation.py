@@ -145,7 +145,7 @@ def _verdict(arm: Arm, row: pd.Series, knobs: pd.DataFrame) -> s.Verdict:
     test = f" (p {p if p.startswith('<') else '= ' + p})" * pd.notna(row["range_p"])
     if round(row["range_p"], 3) < ALPHA:
         size, noise = s.plain(row["range"]), s.plain(row["noise_range"])
-        reason = f"{span}: a range of {size}, where noise alone gives {noise}{test}."
+        reason = f"{span}: a range of {size}, where noise alone averages {noise}{test}."
         own = knobs[knobs["model"] == arm.name]
         if own["share"].count() > 1 and (main := main_knob(own)) is not None:
             cause = _CAUSES.get(main["knob"], main["knob"])
