@@ -129,6 +129,15 @@ def test_a_change_of_sign_is_no_change_in_size():
     assert low < 0 < high
 
 
+def test_size_cannot_rise_by_more_than_the_later_value_can_be():
+    clusters = one_category(4)
+    before = clusters.estimate(counts_of([0, 5, 30, 90]), bias)
+    after = clusters.estimate(counts_of([0, 1, 0, 1]), bias)
+    assert before.interval()[0] < 0
+    assert magnitude_change(after, before)[2] == after.interval()[1]
+    assert magnitude_change(before, after)[1] == -after.interval()[1]
+
+
 def test_knob_shares_are_the_sums_of_squares_of_a_balanced_grid():
     knobs = calibration.KNOBS
     levels = 20 * knobs["a"] + 10 * knobs["c"]

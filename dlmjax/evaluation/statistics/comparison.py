@@ -18,9 +18,10 @@ def magnitude_change(
             ends = (after.times(sign_after) - before.times(sign_before)).interval(alpha)
             low = np.where(open_after & open_before, np.minimum(low, ends[0]), low)
             high = np.where(open_after & open_before, np.maximum(high, ends[1]), high)
-    # Magnitudes differ by no more than the values do, which is often known much better.
-    reach = np.abs((after - before).interval(alpha)).max(axis=0)
-    return change, np.maximum(low, -reach), np.minimum(high, reach)
+    # Magnitudes differ by no more than the values do, which is often known much better. Nor can
+    # one rise by more than `after` is, or fall by more than `before` was.
+    gap, rise, fall = (np.abs(x.interval(alpha)).max(0) for x in (after - before, after, before))
+    return change, np.max([low, -gap, -fall], axis=0), np.min([high, gap, rise], axis=0)
 
 
 def significant_order(first: Estimate, second: Estimate, pairs: int = 1) -> Int[np.ndarray, " n"]:
