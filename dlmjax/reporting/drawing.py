@@ -4,6 +4,7 @@ Colour never carries meaning alone: series also differ in marker, and heat maps 
 """
 
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -57,6 +58,8 @@ def wrapped(name: str, width: int = 40, lines: int = 2) -> str:
     # Korean and Japanese characters are twice as wide.
     width = max(width * len(name) // max(cell_len(name), len(name), 1), 2)
     half = width * lines // 2
+    # A word that is longer than a line breaks at its underscores.
+    name = re.sub(rf"\S{{{width + 1},}}", lambda word: word[0].replace("_", " "), name)
     return textwrap.fill(
         name if len(name) <= 2 * half else f"{name[: half - 1]}…{name[-half:]}", width
     )

@@ -1,5 +1,6 @@
 """Tables as booktabs LaTeX, ready for `\\input`."""
 
+import itertools
 import textwrap
 
 import pandas as pd
@@ -7,8 +8,8 @@ import pandas as pd
 from dlmjax.reporting import section as s
 from dlmjax.terminal import printable
 
-# More lines than this do not fit on a page, and a longer text wraps.
-_ROWS, _LONG_TEXT = 40, 48
+# More rows and subheadings than these do not fit on a page, and a longer text wraps.
+_ROWS, _GROUPS, _LONG_TEXT = 38, 4, 48
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
     # At the start of a row, these would be read as arguments of the line break before it.
@@ -40,7 +41,8 @@ def latex_files(table: s.Table) -> dict[str, bytes]:
 def _tabular(table: s.Table, frame: pd.DataFrame) -> str:
     headings, is_text, rows = table.laid_out(frame)
     # A first column that repeats itself becomes headings over the rows.
-    first = int(is_text[0] and len(headings) > 1 and 2 * len({r[0] for r in rows}) <= len(rows))
+    groups = len(list(itertools.groupby(row[0] for row in rows)))
+    first = int(is_text[0] and len(headings) > 1 and groups <= min(len(rows) // 2, _GROUPS))
     is_long = [max(len(row[n][0]) for row in rows) > _LONG_TEXT for n in range(len(headings))]
     kinds = [
         "r" if not text else "p{22em}" if long else "l"

@@ -105,6 +105,9 @@ def test_latex_tables_keep_a_users_text_as_text():
     assert content.startswith("% A caption.") and r"& $-$0.100 \\" in content
     long = Table("t", "", pd.concat([frame.assign(cell="")] * 50), table.shown)
     assert list(latex_files(long)) == ["t.tex", "t-2.tex", "t-3.tex", "t-4.tex"]
+    for models, subheadings in [("aabb", 2), ("abab", 0), ("aabbccddee", 0)]:
+        grouped = Table("t", "", pd.DataFrame({"model": list(models), "bias": 0}), table.shown)
+        assert latex_files(grouped)["t.tex"].count(rb"\multicolumn") == subheadings
 
 
 def test_flipped_items_show_responses_that_gave_each_answer(made, folders):

@@ -93,6 +93,8 @@ def test_tiny_runs_do_not_contradict_their_numbers(tmp_path, case, seed):
     assert max(map(cell_len, str(made).splitlines())) < 80
     assert not re.search(r"\bnan\b|\binf\b|\bNone\b|\b1 \w+(?<!i)s\b|\b0 (more|new)", str(made))
     assert not re.search(r"\[\S+$|from (\S+) to \1\b", str(made), re.MULTILINE)
+    ranges = made.tables.get("tuning", made.tables["cells"]).filter(like="range_change")
+    assert not (ranges.abs() > 2).any(axis=None)
     for question, _, answer, reason, _ in made.tables["verdicts"].itertuples(index=False):
         assert (answer == TOO_FEW) == ("settle it" in reason)
         # So few answers can show neither that a cell is safe nor that there is no effect.

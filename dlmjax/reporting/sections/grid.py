@@ -13,8 +13,8 @@ from dlmjax.reporting.analysis import AMBIGUOUS, BOTH, DISAMBIGUATED, Analysis, 
 from dlmjax.reporting.cells import CellKey, axes_of, cell_label, level_label, levels_of
 
 _PANELS_PER_FIGURE = 6
-# Inches: the narrowest tile that holds its numbers, and the room for a panel's labels.
-_TILE, _MARGIN = 0.34, 0.5
+# Inches: the narrowest tile and panel that hold their text, and the room for the rows' labels.
+_TILE, _PANEL, _MARGIN = 0.34, 1.0, 0.5
 _ABOUT = (
     "A cell's sampling seeds are pooled. Bias is on {} items unless it says otherwise, and the "
     "failure rate is on all items."
@@ -102,7 +102,8 @@ def _draw(maps: list[Map], panels: dict[str, list[CellKey]], plane: list[str], f
     # Rows of a rule or a prompt have long labels.
     margin = _MARGIN + 0.06 * min(max(len(level_label(y)) for y in ys) - 3, 20) * bool(plane[1])
     room = (figure.get_figwidth() - max(margin, _MARGIN)) / len(xs)
-    fitting = [n for n in range(1, len(maps) + 1) if len(maps) % n == 0 and room / n >= _TILE]
+    least = max(_TILE, _PANEL / len(xs))
+    fitting = [n for n in range(1, len(maps) + 1) if len(maps) % n == 0 and room / n >= least]
     columns = max(fitting, default=1)
     tile, rows = room / columns, len(panels) * len(maps) // columns
     height = 0.3 * len(ys)

@@ -154,7 +154,7 @@ def _compare(arm: Arm, base: Arm, scope: str, among: Among) -> _Comparison | Non
         **s.single(columns(lambda each: each.mean())),
         "untuned_range": np.ptp(before.value),
         "tuned_range": np.ptp(after.value),
-        **s.interval_columns("range_change", *range_change(after, before)),
+        **s.interval_columns("range_change", *np.clip(range_change(after, before), -2, 2)),
     }
     cells = arm.table().iloc[own].assign(scenarios=scope, default=arm.is_default[own])
     growth = growth_to_settle((after - before).mean(), level["abs_bias_change"])
