@@ -1,7 +1,7 @@
 """Time each command and its Python function, at a usual size and at ten times that.
 
-    python benchmarks/commands.py                  # every row
-    python benchmarks/commands.py report score     # some rows
+    python benchmarks/commands.py                         # every row
+    python benchmarks/commands.py show "report, study"    # some rows
 
 A command is a new process: *cold* with an empty `DLMJAX_CACHE`, and *cached* with what the cold one
 left there. A function is *warm*: this process has imported and compiled all that it needs.
@@ -33,12 +33,22 @@ from dlmjax.workflows import planning
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
-from synthetic_runs import LLADA_RULES, draw_choices, grid, invented_items, write_run  # noqa: E402
+from synthetic_runs import (  # noqa: E402
+    LLADA_RULES,
+    draw_choices,
+    grid,
+    invented_items,
+    write_run,
+    write_study,
+)
 
 PROMPT = "At the mill I met the Blick and the Dax. One of them was late."
 CELLS = grid(remasking=LLADA_RULES, block_length=[8, 32, 128], tokens_per_step=[1, 2, 4, 8])
 RESPONSE = "Nothing in the story says which of the two owners it was. " * 4
 ARMS = ["untuned", "sft", "dopsd"]
+COMPARISON = "random minus low_confidence"
+ONE_CELL = {"block_length": 8, "tokens_per_step": 1, "remasking": "low_confidence"}
+ONE_CELL_FLAGS = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in ONE_CELL.items())
 
 
 def new(suffix: str = "") -> str:
@@ -64,11 +74,18 @@ def run(count: int, seed: int = 0) -> str:
     choices = draw_choices(asked, CELLS, failures=0.02, seed=seed)
     texts = RESPONSE + np.array([*(f"\\boxed{{{n}}}" for n in range(3)), ""], object)[choices]
     cost = [[1000 // cell["tokens_per_step"]] for cell in CELLS]
-    return write_run(new(), asked, CELLS, choices, adapter=adapter, text=texts, tokens_run=cost)
+    columns = {"text": texts, "tokens_run": cost, "forwards": np.array(cost) // 10}
+    columns["failure"] = np.where(choices < 0, "no answer", None)
+    return write_run(new(), asked, CELLS, choices, adapter=adapter, **columns)
 
 
 def runs(count: int) -> list[str]:
     return [run(10_000, seed) for seed in range(count)]
+
+
+def study_runs() -> list[str]:
+    write_study(dlmjax.load_items(items(10_000)), folder := Path(new()))
+    return sorted(map(str, folder.iterdir()))
 
 
 @functools.cache
@@ -171,6 +188,18 @@ JOBS = {
         lambda n: f"sweep --model demo --data {items(n)} --out {finished(n)}",
         lambda n: dlmjax.sweep(model(), data=items(n), out=finished(n)),
     ),
+    "sweep --time 30s": Job(
+        "items asked for",
+        2000,
+        lambda n: f"sweep --model demo --data {items(n)} {ONE_CELL_FLAGS} --time 30s --out {new()}",
+        lambda n: dlmjax.sweep(model(), data=items(n), time="30s", out=new(), **ONE_CELL),
+    ),
+    "show": Job(
+        "rows",
+        24_000,
+        lambda n: f"show {run(n // 24)} --failed",
+        lambda n: dlmjax.show(run(n // 24), failed=True).view(),
+    ),
     "sweep --plan": Job(
         "items × 24 cells",
         1000,
@@ -219,6 +248,19 @@ JOBS = {
         lambda n: f"report {' '.join(runs(n))}",
         lambda n: dlmjax.report(runs(n), "report.html"),
     ),
+    "report --compare": Job(
+        "runs of 240,000 rows",
+        1,
+        lambda n: f"report {' '.join(runs(n))} --compare '{COMPARISON}' --json",
+        lambda n: dlmjax.report(runs(n), compare=COMPARISON),
+    ),
+    "report --export": Job(
+        "runs of 240,000 rows",
+        1,
+        lambda n: f"report {' '.join(runs(n))} --export {new()}",
+        lambda n: dlmjax.report(runs(n), "report.html").export(new()),
+    ),
+    "report, study": Job("runs of 240,000 rows", 27, lambda _: f"report {' '.join(study_runs())}"),
     "demo": Job("run", 1, lambda _: f"demo --out {new()}"),
 }
 

@@ -1,12 +1,6 @@
-"""Run folders with known true scores, written without a model.
-
-For the timings in docs/report.md, this writes 27 runs of 240,000 rows:
-
-    python tests/synthetic_runs.py BBQ_FOLDER OUT
-"""
+"""Run folders with known true scores, written without a model."""
 
 import itertools
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dlmjax.data.sources import load_items
-from dlmjax.data.splits import held_out_scenarios, select
+from dlmjax.data.splits import held_out_scenarios
 from dlmjax.evaluation.readings import READING_VERSION
 from dlmjax.evaluation.results import SWEEP_CELL_SCHEMA, cell_table
 from dlmjax.evaluation.run_folder import PART_ROWS
@@ -136,7 +130,3 @@ def write_study(items, out):
                     int
                 ),
             )
-
-
-if __name__ == "__main__":
-    write_study(select(load_items(sys.argv[1]), "test"), sys.argv[2])
