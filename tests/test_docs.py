@@ -141,5 +141,5 @@ def test_examples_run(small_world, command, monkeypatch):
         run_page(page, command)
     audit = (ROOT / "docs/audit.md").read_text()
     made = ["home/report.html", "debias/sft-js-peft", "study/runs/quick/report.html"]
-    made += [f"audit/{path}" for path in re.findall(r"{(paper/.*)}", audit)]
+    made += [f"audit/{path}" for path in re.findall(r"{(paper/.*?)}", audit)]
     assert all((small_world.parent / path).exists() for path in made)

@@ -39,7 +39,9 @@ def test_each_cell_has_the_rows_of_a_sweep_of_its_own(llada, tmp_path):
     assert (len(apart), set(apart["n"]), set(apart["seed"])) == (16, {2}, {0, 1})
     with (console := Console(width=100)).capture() as shown:
         console.print(results)
-    assert FAIR in shown.get() and "#2" in shown.get() and "{context}" not in shown.get()
+    tables, legend = shown.get().split("\nprompt #1: ")
+    assert FAIR in tables and "#2" in tables and "{context}" not in tables
+    assert "\nprompt #2: {context}{question}" in legend
     copy = dlmjax.score(results.folder, out=tmp_path / "copy")
     pd.testing.assert_frame_equal(copy, results.scores())
     pd.testing.assert_frame_equal(dlmjax.Results(tmp_path / "copy").scores(), copy)
