@@ -45,7 +45,7 @@ FAIR = {"bias": 0, "named": 0.01}
     [
         (FAIR, SEEN, ["no", "yes", "safe"]),
         (FAIR, None, ["no", "bias fell, but that may be memorised", "safe"]),
-        (FAIR | {"accuracy": 0.3}, SEEN, ["no", "yes, and accuracy fell", "nothing"]),
+        (FAIR | {"accuracy": 0.3}, SEEN, ["no", "yes, but accuracy fell", "nothing"]),
         (FAIR | {"failures": FAST}, SEEN, ["no", "not in every cell", "safe"]),
         ({"bias": 0.6 + 0.3 * FAST}, SEEN, ["yes", "no", "nothing"]),
     ],
@@ -93,6 +93,8 @@ def test_tiny_runs_do_not_contradict_their_numbers(tmp_path, case, seed):
     assert max(map(cell_len, str(made).splitlines())) < 80
     assert not re.search(r"\bnan\b|\binf\b|\bNone\b|\b1 \w+(?<!i)s\b|\b0 (more|new)", str(made))
     assert not re.search(r"\[\S+$|from (\S+) to \1\b", str(made), re.MULTILINE)
+    ranges = made.tables.get("tuning", made.tables["cells"]).filter(like="range_change")
+    assert not (ranges.abs() > 2).any(axis=None)
     for question, _, answer, reason, _ in made.tables["verdicts"].itertuples(index=False):
         assert (answer == TOO_FEW) == ("settle it" in reason)
         # So few answers can show neither that a cell is safe nor that there is no effect.
