@@ -16,7 +16,7 @@ import numpy as np
 from h200_sampling import MODES, PROMPT
 from h200_training import BFLOAT16
 
-from dlmjax.models import attention, batch_limits, batch_sizer, lora
+from dlmjax.models import attention, batch_limits, batch_sizer, lora, mlp
 from dlmjax.models.mesh import make_mesh
 from dlmjax.models.transformer import PROJECTIONS
 from dlmjax.models.weights import build_transformer
@@ -77,6 +77,7 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     batch_limits.CPU_LIMITS, engine.merged_if_small = batch_limits.GPU_LIMITS, lambda same: same
     attention._attend_xla = lambda query, *_, **__: query
+    mlp.Experts.__call__ = lambda _, x, *__: x
     for mode, (config, settings) in MODES.items():
         rows, ms = host_ms(config, settings)
         print(f"{mode:36}{rows // 8:5} rows a device{ms:8.1f} ms a step", flush=True)
