@@ -1,4 +1,4 @@
-"""How much work to give a device at once. docs/devices.md has the prices behind the GPU's."""
+"""How much work to give a device at once."""
 
 import dataclasses
 import math
