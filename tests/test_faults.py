@@ -182,10 +182,10 @@ def test_other_values_in_a_checkpoint_are_noticed(uninterrupted, tmp_path, capsy
 
 
 def one_of_two(job, out, address, process, fault):
-    """Struck just before its twelfth row or its fourth step's end, so something is saved."""
+    """Struck just before its twelfth row or the end of a late step, so something is saved."""
     owner, name, call = (RunStore, "add", 12) if job is sweep else (Trainer, "evaluate", 4)
     if fault == "error" and job is not sweep:
-        name = "update"
+        name, call = "update", 3  # after the last gradient, the other process could finish alone
     original, calls = getattr(owner, name), itertools.count(1)
 
     def struck(*arguments):
