@@ -16,6 +16,8 @@ import dlmjax
 from dlmjax.cli.main import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
+# A copy, since `dlmjax.configure` adds to XLA_FLAGS.
+STARTING_ENVIRONMENT = dict(os.environ)
 
 optimized = pytest.mark.environment(XLA_FLAGS="")
 """For a test that computes for longer than it compiles."""
@@ -40,7 +42,7 @@ def pytest_configure(config):
 
 def pytest_pyfunc_call(pyfuncitem):
     marker = pyfuncitem.get_closest_marker("environment")
-    if not marker or marker.kwargs.items() <= os.environ.items():
+    if not marker or marker.kwargs.items() <= STARTING_ENVIRONMENT.items():
         return None
     inherited = {name: value for name, value in os.environ.items() if "PYTEST_" not in name}
     command = [sys.executable, "-m", "pytest", "-q", f"{pyfuncitem.path}::{pyfuncitem.name}"]
