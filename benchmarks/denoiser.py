@@ -12,7 +12,7 @@ import dlmjax
 from dlmjax.sampling.engine import Engine
 from dlmjax.workflows.bench import measure, subjects
 
-ROWS, PROMPT = 4, 168
+ROWS, PROMPT, TURNS = 4, 168, 9
 SETTINGS = {"window": 64, "block_length": 32, "tokens_per_step": 8, "stop_at_end": False}
 
 
@@ -25,16 +25,20 @@ def compare(name, **settings):
     denoiser = dlmjax.Denoiser(model, dlmjax.Sampler(**SETTINGS | settings))
     inputs = network, ids, np.full(ROWS, PROMPT), jax.random.key(0)
     engine = Engine(network, subject.mesh, ROWS)
-    runs = {
-        "Denoiser.run": functools.partial(jax.jit(denoiser.run), *inputs),
-        "engine": lambda: list(engine.run(list(ids), [denoiser.sampler], [""] * ROWS)),
-    }
-    seconds = {way: measure.typical_seconds(run) for way, run in runs.items()}
-    print(name, settings, ", ".join(f"{way} {taken:.2f} s" for way, taken in seconds.items()))
+    runs = [
+        functools.partial(jax.jit(denoiser.run), *inputs),
+        lambda: list(engine.run(list(ids), [denoiser.sampler], [""] * ROWS)),
+    ]
+    # In turns, since a shared machine's speed drifts. The first turn compiles.
+    turns = np.array([[measure.seconds(run) for run in runs] for _ in range(1 + TURNS)])[1:]
+    (ours, engines), ratio = np.median(turns, axis=0), np.median(np.divide(*turns.T))
+    print(f"{name} {settings}: {ours:.2f} s, the engine {engines:.2f} s, median ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":
     dlmjax.configure()
     compare("llada-small")
     compare("llada-small", cache="dual")
+    compare("llada-small", cache="prefix")
     compare("dream-small")
+    compare("sdar-small", block_length=4, tokens_per_step=2)

@@ -29,7 +29,8 @@ class Rotary(NamedTuple):
             factors = np.interp(turns, [scaling.low, scaling.high], [1 / scaling.factor, 1])
             frequencies = (frequencies * factors).astype(np.float32)
         angles = positions[..., None, None] * frequencies
-        return cls(jnp.cos(angles), jnp.sin(angles))
+        # In one program for all layers, XLA would otherwise compute them again for every head.
+        return jax.lax.optimization_barrier(cls(jnp.cos(angles), jnp.sin(angles)))
 
     def __call__(self, x: Heads) -> Heads:
         if (size := 2 * self.cos.shape[-1]) < x.shape[-1]:
