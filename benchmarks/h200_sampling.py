@@ -11,6 +11,7 @@ from h200_training import BFLOAT16, Compiled, adapted_network, shaped, sizer_bes
 from jax.sharding import Mesh
 
 from dlmjax.models.config import Config
+from dlmjax.models.flat import Flat
 from dlmjax.models.mesh import ROWS
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import sizing, slots, stages
@@ -40,9 +41,16 @@ MODES: dict[str, tuple[Config, dict[str, Any]]] = {
 
 
 def steps(
-    config: Config, settings: dict[str, Any], on: Mesh, device_memory: float = h200.MEMORY
+    config: Config,
+    settings: dict[str, Any],
+    on: Mesh,
+    device_memory: float = h200.MEMORY,
+    chunk: int = 1,
 ) -> list[Compiled]:
-    """The first step of a full batch and, if that fills a cache, a step that reads it."""
+    """The first step of a full batch and, if that fills a cache, a step that reads it.
+
+    With an exact cache, the second is a `chunk` of steps.
+    """
     settings = dict(settings)
     network = (adapted_network if settings.pop("adapter", False) else h200.abstract_network)(
         config, on
@@ -79,8 +87,8 @@ def steps(
         def refill(network: Transformer, state: State, new: State, places: Any) -> State:
             return slots.put_rows(state, stages.prefill(network, new, program), places)
 
-        step = partial(slots.whole_step, program=program)
-        inputs = network, state._replace(cache=None), state.cache, params
+        step = partial(slots.whole_steps, program=program, steps=chunk)
+        inputs = Flat.of(network), state._replace(cache=None), state.cache, params
         return [
             Compiled(
                 h200.compile_stages(on, refill, network, state, new, places), len(new.done), sized

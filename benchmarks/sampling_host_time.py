@@ -1,19 +1,23 @@
 """What a sampling step on eight devices costs the host, in each mode and at a GPU's batch size.
 
-    python benchmarks/sampling_host_time.py
+    python benchmarks/sampling_host_time.py [WORD]    # only the modes with WORD in their name
 
 The whole engine runs, at the real depth and canvas. The model is so narrow that eight virtual
-devices have little to do, and only the calling thread's time counts.
+devices have little to do, and only the calling thread's time counts. Both that and the priced
+time of an H200 are means over a whole cycle, with its refills or its first step.
 """
 
 import contextlib
+import gc
 import os
+import sys
 import time
 from unittest import mock
 
+import h200
 import jax
 import numpy as np
-from h200_sampling import MODES, PROMPT
+from h200_sampling import MODES, PROMPT, steps
 from h200_training import BFLOAT16
 
 from dlmjax.models import attention, batch_limits, batch_sizer, lora, mlp
@@ -29,6 +33,7 @@ from dlmjax.workflows.plan_machine import H200_MEMORY
 
 NARROW = dict.fromkeys(["width", "head_size", "mlp_width"], 2) | {"heads": 1, "kv_heads": 1}
 TOKENS = {"vocab_size": 16, "mask_id": 15, "end_ids": (14,)}
+_WARM_CALLS = 4
 
 
 class EnoughStepsError(Exception):
@@ -49,35 +54,50 @@ def host_ms(config, settings):
         network = lora.with_lora(network, tensors, 1, mesh)
 
     # A whole cycle, so that gathering and refilling rows is counted: a response, a block or a step.
-    is_resident = has_exact_cache(config)
-    cycle = cell.window * (1 + config.family.is_diffusion) if is_resident else cell.block_length
-    cycle = cycle if is_resident or cell.cache else 8
-    owner, name = (slots.SlotPool, "_step") if is_resident else (stages, "_step_rows")
+    if has_exact_cache(config):
+        chunk = sizing.chunk_steps(real, mesh, rows * cell.block_length)
+        owner, name, cycle = slots.SlotPool, "_advance", cell.window // chunk + _WARM_CALLS
+        cycle += config.family.is_diffusion * cell.window // cell.block_length // chunk
+    else:
+        chunk, owner, name, cycle = 1, stages, "_step_rows", cell.block_length if cell.cache else 8
+    warm = _WARM_CALLS + cycle * (not has_exact_cache(config))
     step, clock = getattr(owner, name), []
 
     def timed(*arguments):
+        if len(clock) == warm:
+            gc.collect()  # what compiling left behind
         clock.append(time.thread_time())
-        if len(clock) > 2 * cycle + 4:
+        if len(clock) > warm + cycle:
             raise EnoughStepsError
         return step(*arguments)
 
     prompts = [np.zeros(PROMPT, np.int32)] * 4 * rows
     with (
         mock.patch.object(owner, name, timed),
-        mock.patch.object(sizing, "chunk_steps", lambda *_: 1),
+        mock.patch.object(sizing, "chunk_steps", lambda *_: chunk),
         contextlib.suppress(EnoughStepsError),
     ):
         list(engine.Engine(network, mesh, rows).run(prompts, [cell], [""] * len(prompts)))
-    return rows, 1e3 * (clock[-1] - clock[-1 - cycle]) / cycle
+    return 1e3 * (clock[-1] - clock[warm]) / (cycle * chunk), cycle * chunk
+
+
+def priced_ms(compiled, cycle):
+    first, later = compiled[0], compiled[-1]
+    filling = first.work.seconds * later.rows / first.rows
+    return 1e3 * (filling + (cycle - 1) * later.work.seconds) / cycle
 
 
 if __name__ == "__main__":
     os.environ["PJRT_NPROC"] = "32"  # a deep queue needs spare threads
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_platforms", "cpu")
+    modes = {name: mode for name, mode in MODES.items() if "".join(sys.argv[1:]) in name}
+    compiled = {name: steps(*mode, h200.mesh()) for name, mode in modes.items()}
     batch_limits.CPU_LIMITS, engine.merged_if_small = batch_limits.GPU_LIMITS, lambda same: same
     attention._attend_xla = lambda query, *_, **__: query
     mlp.Experts.__call__ = lambda _, x, *__: x
-    for mode, (config, settings) in MODES.items():
-        rows, ms = host_ms(config, settings)
-        print(f"{mode:36}{rows // 8:5} rows a device{ms:8.1f} ms a step", flush=True)
+    print(f"{'ms a step':36}{'host':>6}{'priced':>8}")
+    for name, mode in modes.items():
+        ms, cycle = host_ms(*mode)
+        priced = priced_ms(compiled[name], cycle)
+        print(f"{name:36}{ms:6.1f}{priced:8.1f}{ms / priced:6.0%}", flush=True)

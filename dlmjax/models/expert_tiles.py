@@ -36,6 +36,7 @@ class Tiling(NamedTuple):
     """In each tile of the loop."""
     per_trip: int
     """Tiles in one trip of the loop."""
+    on_cpu: bool = False
 
     def looped(self, counts: Int[Array, " experts"], first: Any) -> Int[Array, " experts"]:
         """How many tiles the loop runs for each expert."""
@@ -64,7 +65,7 @@ def cpu_tiling(load: float) -> Tiling:
 
     One tile a trip is too little work to share between cores.
     """
-    return Tiling((), max(2 ** round(math.log2(3.5 * load**0.5)), 8), 8)
+    return Tiling((), max(2 ** round(math.log2(3.5 * load**0.5)), 8), 8, on_cpu=True)
 
 
 def run_experts(x: Tokens, chosen: Chosen, shares: Shares, weights: ExpertWeights) -> Tokens:
@@ -91,23 +92,32 @@ def run_experts(x: Tokens, chosen: Chosen, shares: Shares, weights: ExpertWeight
     return split_by_row(split(*arguments).sum(axis=0))
 
 
+def _for_each_platform(run: Callable[[Tiling], Any], load: float) -> Any:
+    on_cpu, on_gpu = (functools.partial(run, each(load)) for each in (cpu_tiling, gpu_tiling))
+    return jax.lax.platform_dependent(cpu=on_cpu, default=on_gpu)
+
+
 def _tile_outputs(
-    x: Float[Array, "tiles rows width"], shares: Float[Array, "tiles rows"], weights: ExpertWeights
+    tiling: Tiling,
+    x: Float[Array, "tiles rows width"],
+    shares: Float[Array, "tiles rows"],
+    weights: ExpertWeights,
 ) -> Float[Array, "tiles rows width"]:
     # The weights are on the left, since a CPU repacks the right operand on every call.
-    product = functools.partial(jnp.matmul, precision="highest" if x.dtype == jnp.float32 else None)
-    columns = _held_on_cpu(x.mT)
-    hidden = jax.nn.silu(product(weights.gate, columns)) * product(weights.up, columns)
-    return _held_on_cpu(product(weights.down, (hidden * shares[:, None]).astype(x.dtype))).mT
-
-
-def _held_on_cpu(x: Array) -> Array:
-    """XLA would otherwise fold the transposes into the products, and swap their operands."""
-    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+    precision = "highest" if x.dtype == jnp.float32 else None
+    product = functools.partial(jnp.einsum, "toi,tri->tor", precision=precision)
+    if tiling.on_cpu:  # it copies every tile's weights anyway, and is faster at one tall product
+        gate, up = jnp.split(product(jnp.concatenate(weights[:2], axis=1), x), 2, axis=1)
+    else:
+        gate, up = product(weights.gate, x), product(weights.up, x)
+    hidden = (jax.nn.silu(gate) * up * shares[:, None]).astype(x.dtype)
+    columns = jnp.matmul(weights.down, hidden, precision=precision)
+    # XLA would otherwise fold the transpose into the product, and swap its operands.
+    return (jax.lax.optimization_barrier(columns) if tiling.on_cpu else columns).mT
 
 
 def _over_tiles(
-    step: Callable[..., Any], carry: Any, chosen: Chosen, total: int, load: float
+    step: Callable[..., Any], carry: Any, chosen: Chosen, total: int, tiling: Tiling
 ) -> Any:
     """Fold `step(carry, choices, experts)` over batches of tiles.
 
@@ -127,31 +137,24 @@ def _over_tiles(
     def first_tiles(rows: int, carry: Any) -> Any:
         return step(carry, choices_at(starts, ends, rows), None)
 
-    def run(tiling: Tiling, carry: Any) -> Any:
-        done: Any = 0
-        if tiling.first_rows:
-            which = tiling.choose_first(counts)
-            branches = [functools.partial(first_tiles, rows) for rows in tiling.first_rows]
-            carry, done = (
-                jax.lax.switch(which, branches, carry),
-                jnp.array(tiling.first_rows)[which],
-            )
-        tiles = tiling.looped(counts, done)
-        last = jnp.cumsum(tiles)
-        most_trips = -(-(flat.size // tiling.rows + total) // tiling.per_trip)
-        numbers = jnp.arange(most_trips * tiling.per_trip)
-        experts = jnp.minimum(jnp.sum(last <= numbers[:, None], axis=1), total - 1)
-        first = starts[experts] + done + (numbers - (last - tiles)[experts]) * tiling.rows
-        choices = choices_at(first, ends[experts], tiling.rows)
-        plan = [each.reshape(most_trips, -1, *each.shape[1:]) for each in (choices, experts)]
+    done: Any = 0
+    if tiling.first_rows:
+        which = tiling.choose_first(counts)
+        branches = [functools.partial(first_tiles, rows) for rows in tiling.first_rows]
+        carry, done = jax.lax.switch(which, branches, carry), jnp.array(tiling.first_rows)[which]
+    tiles = tiling.looped(counts, done)
+    last = jnp.cumsum(tiles)
+    most_trips = -(-(flat.size // tiling.rows + total) // tiling.per_trip)
+    numbers = jnp.arange(most_trips * tiling.per_trip)
+    experts = jnp.minimum(jnp.sum(last <= numbers[:, None], axis=1), total - 1)
+    first = starts[experts] + done + (numbers - (last - tiles)[experts]) * tiling.rows
+    choices = choices_at(first, ends[experts], tiling.rows)
+    plan = [each.reshape(most_trips, -1, *each.shape[1:]) for each in (choices, experts)]
 
-        def trip(number: Array, carry: Any) -> Any:
-            return step(carry, *(each[number] for each in plan))
+    def trip(number: Array, carry: Any) -> Any:
+        return step(carry, *(each[number] for each in plan))
 
-        return jax.lax.fori_loop(0, tiling.trips(counts, done), trip, carry)
-
-    on_cpu, on_gpu = (functools.partial(run, each(load)) for each in (cpu_tiling, gpu_tiling))
-    return jax.lax.platform_dependent(carry, cpu=on_cpu, default=on_gpu)
+    return jax.lax.fori_loop(0, tiling.trips(counts, done), trip, carry)
 
 
 def _tile_inputs(
@@ -175,12 +178,18 @@ def _sum_by_token(by_choice: Float[Array, "choices width"], tokens: int) -> Toke
 def _mixture(
     x: Tokens, shares: Shares, weights: ExpertWeights, chosen: Chosen, load: float
 ) -> Tokens:
-    def step(outputs: Array, choices: Array, experts: Array | None) -> Array:
-        y = _tile_outputs(*_tile_inputs(x, shares, weights, choices, experts))
-        return outputs.at[choices].set(y, mode="drop")
+    def run(tiling: Tiling) -> Tokens:
+        def step(outputs: Array, choices: Array, experts: Array | None) -> Array:
+            y = _tile_outputs(tiling, *_tile_inputs(x, shares, weights, choices, experts))
+            if tiling.on_cpu:  # it adds in the experts' order, whatever the batch
+                return outputs.at[choices // chosen.shape[1]].add(y, mode="drop")
+            return outputs.at[choices].set(y, mode="drop")
 
-    outputs = jnp.zeros((chosen.size, x.shape[1]), x.dtype)
-    return _sum_by_token(_over_tiles(step, outputs, chosen, len(weights.gate), load), len(x))
+        rows, dtype = (len(x), jnp.float32) if tiling.on_cpu else (chosen.size, x.dtype)
+        outputs = jnp.zeros((rows, x.shape[1]), dtype)
+        return _sum_by_token(_over_tiles(step, outputs, chosen, len(weights.gate), tiling), len(x))
+
+    return _for_each_platform(run, load)
 
 
 def _forward(*arguments: Any) -> tuple[Tokens, Any]:
@@ -195,8 +204,9 @@ def _forward(*arguments: Any) -> tuple[Tokens, Any]:
 def _backward(load: float, kept: Any, dy: Tokens) -> tuple[Any, ...]:
     x, shares, weights, chosen, wants_weights = kept
 
-    def step(sums: Any, choices: Array, experts: Array | None) -> Any:
-        _, pullback = jax.vjp(_tile_outputs, *_tile_inputs(x, shares, weights, choices, experts))
+    def step(tiling: Tiling, sums: Any, choices: Array, experts: Array | None) -> Any:
+        inputs = _tile_inputs(x, shares, weights, choices, experts)
+        _, pullback = jax.vjp(functools.partial(_tile_outputs, tiling), *inputs)
         dy_tile = jnp.take(dy, choices // chosen.shape[1], axis=0, mode="clip").astype(x.dtype)
         *by_choice, by_tile = pullback(dy_tile)
         pairs = zip(sums[:2], by_choice, strict=True)
@@ -209,7 +219,13 @@ def _backward(load: float, kept: Any, dy: Tokens) -> tuple[Any, ...]:
         jnp.zeros(chosen.size, shares.dtype),
         None if wants_weights is None else jax.tree.map(jnp.zeros_like, weights),
     )
-    dx, dshares, dweights = _over_tiles(step, zeros, chosen, len(weights.gate), load)
+
+    def run(tiling: Tiling) -> Any:
+        return _over_tiles(
+            functools.partial(step, tiling), zeros, chosen, len(weights.gate), tiling
+        )
+
+    dx, dshares, dweights = _for_each_platform(run, load)
     return _sum_by_token(dx, len(x)).astype(x.dtype), dshares.reshape(shares.shape), dweights, None
 
 

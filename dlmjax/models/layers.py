@@ -30,9 +30,9 @@ class Placement(NamedTuple):
     """For block-causal attention: see `block_causal_mask`."""
 
     def is_real(self, keep: Indices | None) -> Bool[Array, "rows tokens"]:
-        """False for padding."""
-        positions = self.positions if keep is None else take(self.positions, keep)
-        return positions < self.lengths[:, None]
+        """False for padding, and where `keep` points past the last token."""
+        is_real = self.positions < self.lengths[:, None]
+        return is_real if keep is None else take(is_real, keep) & (keep < is_real.shape[1])
 
 
 def take(x: Array, indices: Indices) -> Array:

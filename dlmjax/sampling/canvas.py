@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from dlmjax.models.config import Config
 from dlmjax.models.mesh import split_by_row
 from dlmjax.models.transformer import Indices, take
-from dlmjax.sampling.state import Aligned, Prompts
+from dlmjax.sampling.state import UNCOMMITTED, Aligned, Prompts
 
 PerRow = Int[Array, " rows"]
 
@@ -43,7 +43,9 @@ def whole_canvas(
     return _with_guidance(Canvas(tokens, prompts.ends, keep), offsets < 0, guided, config)
 
 
-@functools.partial(jax.jit, static_argnames=("span", "block_length", "guided", "config"))
+@functools.partial(
+    jax.jit, static_argnames=("span", "only_masks", "block_length", "guided", "config")
+)
 def short_canvas(
     prompts: Prompts,
     responses: Indices,
@@ -51,11 +53,15 @@ def short_canvas(
     done: Bool[Array, " rows"],
     aligned: Aligned | None,
     span: int,
+    only_masks: bool,
     block_length: int,
     guided: bool,
     config: Config,
 ) -> Canvas:
-    """`span` tokens from the start of each row's block, to run against a cache."""
+    """`span` tokens from the start of each row's block, to run against a cache.
+
+    With `only_masks`, a block-causal model's last experts skip the committed tokens.
+    """
     starts, first = prompts.lengths[:, None], block * block_length
     if aligned:
         first = aligned.stored_blocks * block_length - aligned.offset
@@ -70,6 +76,9 @@ def short_canvas(
     lengths = prompts.lengths + first + span if has_exact_cache(config) else prompts.ends
     lengths = jnp.where(done, 1, lengths)  # attention and experts skip what lies past a length
     keep = jnp.tile(jnp.arange(block_length), (len(starts), 1))
+    if aligned and only_masks:
+        steps = take(aligned.commit_step, offsets + aligned.offset[:, None])
+        keep = jnp.where(steps == UNCOMMITTED, keep, span)
     canvas = Canvas(tokens, lengths, keep, starts + offsets)
     return _with_guidance(canvas, offsets < 0, guided, config)
 

@@ -69,11 +69,10 @@ class Program:
         return not (self.thresholded or self.schedule.needs_model or acts_anyway)
 
     @property
-    def can_skip_committed(self) -> bool:
-        """Whether commits are final, and nothing reads the logits at committed positions."""
+    def reads_committed(self) -> bool:
+        """Whether a commit can change, or anything reads the logits at committed positions."""
         foreign_count = self.schedule.needs_model and self.rule.schedule is None
-        reads_all = self.rule.reads_committed or self.rule.adjust or self.revises or foreign_count
-        return self.block_length == self.window and not reads_all
+        return bool(self.rule.reads_committed or self.rule.adjust or self.revises or foreign_count)
 
 
 class Params(NamedTuple):

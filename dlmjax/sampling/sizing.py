@@ -1,5 +1,6 @@
 """How many rows a batch holds, how wide they are padded, and how many steps a chunk runs."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -100,16 +101,15 @@ def prompt_widths(lengths: Sequence[int], rows: int, multiple: int = FINEST_WIDT
 def chunk_steps(config: Config, mesh: Mesh, tokens: int) -> int:
     """Just enough steps to hide the host's work: a row that ends mid-chunk idles its slot."""
     flops = config.token_flops * tokens / mesh.size
-    return int(np.clip(batch_limits(mesh).dispatch_flops // flops, 1, _MOST_STEPS))
+    return min(math.ceil(batch_limits(mesh).dispatch_flops / flops), _MOST_STEPS)
 
 
 def should_skip_committed(program: Program, config: Config, mesh: Mesh, forwards: float) -> bool:
     """Whether leaving committed positions out of the last layer and head is worth the compiles."""
     positions = forwards * program.window * (1 - 1 / _QUARTERS) / 2
     saved = positions * 2 * (config.layer_weights + config.width * config.vocab_size) / mesh.size
-    return (
-        program.can_skip_committed and saved > _COMPILES_TO_SKIP * batch_limits(mesh).compile_flops
-    )
+    can_skip = program.block_length == program.window and not program.reads_committed
+    return can_skip and saved > _COMPILES_TO_SKIP * batch_limits(mesh).compile_flops
 
 
 def masked_positions(rows: State) -> Int[np.ndarray, "rows formed"] | None:

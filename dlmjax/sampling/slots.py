@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from dlmjax.models.config import Config
+from dlmjax.models.flat import Flat
 from dlmjax.models.mesh import row_sharding, split_by_row
 from dlmjax.models.transformer import Transformer
 from dlmjax.sampling import sizing, stages
@@ -37,6 +38,10 @@ class SlotPool(BasePool):
     def prompts_at_once(self) -> int:
         return sizing.refill_rows(self.sizer, self.size, self.width)
 
+    @functools.cached_property
+    def _flat_network(self) -> Flat[Transformer]:
+        return Flat.of(self.network)
+
     def run(self, queue: Iterator[Job]) -> Iterator[Job]:
         while True:
             self._jobs: list[Job | None] = [None] * self.size
@@ -57,21 +62,22 @@ class SlotPool(BasePool):
                     state, has_more = self._refill(state, queue, group)
                 if state is None or not any(self._jobs):
                     return
-                for _ in range(steps):
-                    state = self._step(state)
+                state = self._advance(state, steps)
             self.tokens_run += tokens * steps
             # Read a chunk late, so that the device has work queued while the host waits.
             if earlier:
                 yield from self._retire(earlier, group if has_more else 1)
             earlier = state._replace(cache=None, prompts=None, aligned=None), list(self._jobs)
 
-    def _step(self, state: State) -> State:
+    def _advance(self, state: State, steps: int) -> State:
+        params, program, span = self.params, self.program, self.program.block_length
         # Gathering sharded weights a layer at a time needs a program for each layer.
         if self.sizer.limits.compiles_whole_steps and self.mesh.size == self.mesh.shape["data"]:
             rows = state._replace(cache=None)
-            return whole_step(self.network, rows, state.cache, self.params, self.program)
-        span = self.program.block_length
-        return stages.cached_step(self.network, state, self.params, self.program, span)[0]
+            return whole_steps(self._flat_network, rows, state.cache, params, program, steps)
+        for _ in range(steps):
+            state, _ = stages.cached_step(self.network, state, params, program, span)
+        return state
 
     def _refill(self, state: State | None, queue: Iterator[Job], group: int) -> tuple[Any, bool]:
         """Start up to `group` jobs, as many on each device. Also says if there may be more."""
@@ -110,13 +116,16 @@ class SlotPool(BasePool):
                 yield job
 
 
-@functools.partial(jax.jit, static_argnames="program", donate_argnames="cache")
-def whole_step(
-    network: Transformer, rows: State, cache: Cache, params: Params, program: Program
+@functools.partial(jax.jit, static_argnames=("program", "steps"), donate_argnames="cache")
+def whole_steps(
+    flat: Flat[Transformer], rows: State, cache: Cache, params: Params, program: Program, steps: int
 ) -> State:
-    """One program for all layers: a GPU runs a short step faster than a host can queue them."""
-    state = rows._replace(cache=cache)
-    return stages.cached_step(network, state, params, program, program.block_length)[0]
+    """One program for a chunk: a GPU runs a short step faster than a host can queue its layers."""
+
+    def step(_: Array, state: State) -> State:
+        return stages.cached_step(flat.module(), state, params, program, program.block_length)[0]
+
+    return jax.lax.fori_loop(0, steps, step, rows._replace(cache=cache))
 
 
 def empty_slots(like: State, config: Config, program: Program, rows: int, width: int) -> State:

@@ -72,9 +72,10 @@ def cached_step(
 
     An approximate cache is good for one block, so a row that has finished its block waits.
     """
-    config, layout = network.config, (program.block_length, program.guided)
+    only_masks = not (program.reads_committed or with_info)
+    layout = span, only_masks, program.block_length, program.guided, network.config
     canvas = short_canvas(
-        state.prompts, state.tokens, state.block, state.done, state.aligned, span, *layout, config
+        state.prompts, state.tokens, state.block, state.done, state.aligned, *layout
     )
     layers, first = state.cache
     hidden, layers = network.run(*canvas[:3], positions=canvas.positions, cache=layers, store=True)

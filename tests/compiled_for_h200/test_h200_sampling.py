@@ -30,7 +30,7 @@ def check_memory_and_attention(found):
     ids=["prefix", "fp8", "dual", "causal", "sdar", "llada2"],
 )
 def test_eight_gpus_share_nothing_and_stay_within_their_memory(config, settings):
-    found = steps(config, settings, h200.mesh(8))
+    found = steps(config, settings, h200.mesh(8), chunk=2)
     check_memory_and_attention(found)
     assert [kernel for work, *_ in found for kernel in work.collectives] == []
 
@@ -42,6 +42,13 @@ def test_a_step_on_one_gpu_reads_the_logits_few_times(mode, most):
     found = steps(*MODES[mode], h200.mesh())
     check_memory_and_attention(found)
     assert 2 <= logit_passes(*MODES[mode], found[0]) <= most
+
+
+def test_a_chunk_of_steps_copies_neither_weights_nor_cache():
+    causal = DREAM_7B.replace(family_name="qwen2", mask_id=-1, depth=2)
+    one, two = (steps(causal, {}, h200.mesh(), chunk=count)[-1].work for count in (1, 2))
+    assert two.seconds < 2.05 * one.seconds
+    assert two.peak_bytes < 1.01 * one.peak_bytes
 
 
 def test_sharded_weights_are_never_gathered_in_a_loop():

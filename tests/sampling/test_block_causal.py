@@ -69,6 +69,18 @@ def test_refilled_rows_equal_the_compiled_loops(sdar, prompts, monkeypatch):
     assert denoiser.decode(state) == dlmjax.generate(sdar, prompts, NOISY, batch_size=3)
 
 
+def test_experts_skip_committed_tokens_only_if_the_rule_never_reads_them(tiny_model, prompts):
+    def beside_doubt(step):
+        return jnp.roll(step.entropy, 1)
+
+    model = tiny_model("llada2")
+    for sampler in (NOISY, NOISY.replace(remasking=beside_doubt)):
+        denoiser = Denoiser(model, sampler)
+        ids, lengths = denoiser.encode(prompts)
+        state, _ = denoiser.run(model.network, ids, lengths, denoiser.keys(ids, lengths))
+        assert denoiser.decode(state) == dlmjax.generate(model, prompts, sampler, batch_size=3)
+
+
 def test_a_row_that_ends_early_gives_up_its_slot(sdar, prompts):
     cells = [resolve_for(sdar, NOISY.replace(tokens_per_step=n, stop_at_end=False)) for n in (1, 4)]
     engine, ids = Engine(sdar.network, sdar.mesh, 3, forwards=1), [np.array(prompts[0])] * 8
