@@ -151,6 +151,8 @@ class Parts:
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Add a row, in which absent columns are null. It is saved within `FLUSH_SECONDS`."""
+        # Arrow would drop the value without a word.
+        assert not (strange := row.keys() - self.schema.names), f"no column {strange}"
         with self._lock:
             self._unsaved.append(dict(row))
             if self._failed or len(self._saved) + len(self._unsaved) >= PART_ROWS:

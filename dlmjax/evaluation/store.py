@@ -25,7 +25,7 @@ from dlmjax.evaluation.results import (
 from dlmjax.evaluation.run_folder import INFO_FILE, claim_folder, write_parquet
 from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.files import changed, write_file, write_json
-from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.sampler import RULE_FIELDS, Sampler
 from dlmjax.terminal import notice
 
 Missing = Bool[np.ndarray, "items cells"]
@@ -136,7 +136,7 @@ def _extended_cells(
 
 
 def _hashed_labels(cells: list[dict]) -> set[tuple[str, ...]]:
-    labels = (str(cell[name]) for cell in cells for name in ("remasking", "schedule"))
+    labels = (str(cell[name]) for cell in cells for name in RULE_FIELDS)
     return {found.groups() for found in map(_HASHED_LABEL.match, labels) if found}
 
 

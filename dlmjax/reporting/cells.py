@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from dlmjax.evaluation.prompt_axes import TEXT_AXES
-from dlmjax.sampling.sampler import SETTINGS
+from dlmjax.sampling.sampler import RULE_FIELDS, SETTINGS
 
 # Each of Dream's default rules, and its counterpart in LLaDA's grid.
 _COUNTERPART = {"low_entropy": "low_confidence", "origin": "random"}
@@ -60,7 +60,7 @@ def level_label(level: object) -> str:
 
 def renamed(cell: Mapping[str, Any], names: Mapping[str, str]) -> CellKey:
     """The cell with its rule and schedule under their names in the report."""
-    rules = cell.keys() & {"remasking", "schedule"}
+    rules = cell.keys() & RULE_FIELDS
     return CellKey({**cell, **{key: names.get(cell[key], cell[key]) for key in rules}})
 
 

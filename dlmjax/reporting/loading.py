@@ -16,6 +16,7 @@ from dlmjax.reporting.names import name_rules, name_runs
 from dlmjax.reporting.runs import Run, TextLabels, load_run
 from dlmjax.reporting.setups import differences
 from dlmjax.reporting.utility_runs import read_tasks
+from dlmjax.sampling.sampler import RULE_FIELDS
 from dlmjax.wording import text_digest
 
 MAX_RUNS = 100
@@ -51,7 +52,7 @@ def load_runs(
         raise DlmjaxError(f"a report takes 1 to {MAX_RUNS} runs, not {len(sweeps)}")
     cells = [cell for results in sweeps for cell in results.stored_cells]
     labels = {axis: short_labels(cell[axis] for cell in cells) for axis in TEXT_AXES}
-    names = name_rules((cell[key] for cell in cells for key in ("remasking", "schedule")), rules)
+    names = name_rules((cell[key] for cell in cells for key in RULE_FIELDS), rules)
     with ThreadPoolExecutor(_READERS) as readers:
         runs = list(readers.map(lambda results: load_run(results, labels), sweeps))
     for run in runs:

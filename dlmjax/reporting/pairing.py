@@ -10,6 +10,7 @@ from dlmjax.evaluation.rule_labels import normalised, spellings
 from dlmjax.reporting.analysis import Analysis, Arm
 from dlmjax.reporting.cells import cell_label, level_label, renamed
 from dlmjax.reporting.setups import differences
+from dlmjax.sampling.sampler import RULE_FIELDS
 
 Choice = dict[str, set[Any]]
 """For each setting that a side names, the values that it allows. A run is the setting "model"."""
@@ -60,7 +61,7 @@ def _vocabulary(analysis: Analysis) -> dict[str, Choice]:
         for axis, value in dict.fromkeys(item for cell in arm.cells for item in cell.items()):
             shown = renamed({axis: value}, analysis.rule_names)
             names = [level_label(shown[axis])]
-            if axis in ("remasking", "schedule") and value:
+            if axis in RULE_FIELDS and value:
                 names += spellings(value)
             terms = [cell_label(shown, [axis]), *(f"{axis}={name}" for name in names)]
             for term in terms + (names if axis == "remasking" else []):

@@ -21,7 +21,7 @@ from dlmjax.files import refuse_foreign_file, write_file, write_files
 from dlmjax.reporting.analysis import Analysis
 from dlmjax.reporting.loading import load_runs
 from dlmjax.reporting.names import split_name
-from dlmjax.reporting.pairing import split_comparison
+from dlmjax.reporting.pairing import pair_cells, split_comparison
 from dlmjax.reporting.section import Section, Verdict, stacked
 from dlmjax.reporting.sections import (
     benchmarks,
@@ -73,7 +73,7 @@ class Report:
     def __init__(self, analyses: list[Analysis]) -> None:
         self.analyses = analyses
         for sides in analyses[0].comparisons:
-            self.compare(*sides)  # refuses one that no benchmark has
+            self._with_cells(*sides)  # refuses one that no benchmark has
         self.sections = [benchmarks.build(analyses)] if len(analyses) > 1 else []
         frames = {table.name: [table.frame] for each in self.sections for table in each.tables}
         self.failing_runs: list[str] = []
@@ -115,16 +115,23 @@ class Report:
         Example:
             >>> report.compare("my_rule", "low_confidence")  # doctest: +SKIP
         """
-        records, errors = [], []
+        return pd.DataFrame(
+            ({"benchmark": analysis.name} if len(self.analyses) > 1 else {}) | record
+            for analysis in self._with_cells(first, second)
+            for record in comparisons.compare(analysis, first, second)
+        )
+
+    def _with_cells(self, first: str, second: str) -> list[Analysis]:
+        """The benchmarks that have both sides of a comparison."""
+        errors = {}
         for analysis in self.analyses:
-            where = {"benchmark": analysis.name} if len(self.analyses) > 1 else {}
             try:
-                records += [where | each for each in comparisons.compare(analysis, first, second)]
+                pair_cells(analysis, first, second)
             except DlmjaxError as error:
-                errors.append(error)
-        if not records:
-            raise errors[0]
-        return pd.DataFrame(records)
+                errors[analysis] = error
+        if len(errors) == len(self.analyses):
+            raise errors[self.analyses[0]]
+        return [analysis for analysis in self.analyses if analysis not in errors]
 
     @property
     def passed(self) -> bool:

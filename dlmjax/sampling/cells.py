@@ -14,10 +14,10 @@ from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
 from dlmjax.models.families import Family
 from dlmjax.sampling.checking import scores_end_tokens, with_checked_code
-from dlmjax.sampling.naming import RULE_FIELDS, read_rule
+from dlmjax.sampling.naming import read_rule
 from dlmjax.sampling.program import Program
 from dlmjax.sampling.rules import RULES, SCHEDULES
-from dlmjax.sampling.sampler import SETTINGS, Sampler, effective_settings
+from dlmjax.sampling.sampler import RULE_FIELDS, SETTINGS, Sampler, effective_settings
 from dlmjax.sampling.state import steps_in_block
 
 MAX_CELLS = 512

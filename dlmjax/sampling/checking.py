@@ -11,11 +11,11 @@ from annotated_types import Ge
 from dlmjax.arguments import checked
 from dlmjax.errors import DlmjaxError
 from dlmjax.models.config import Config
-from dlmjax.sampling.naming import Field, read_rule
+from dlmjax.sampling.naming import read_rule
 from dlmjax.sampling.program import Params, Program
 from dlmjax.sampling.protocol import Schedule
 from dlmjax.sampling.rules import RULES, SCHEDULES
-from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.sampler import RULE_FIELDS, RuleField, Sampler
 from dlmjax.sampling.state import FAULTS, UNCOMMITTED, Prompts, first_rule_state, masked_row
 from dlmjax.sampling.step import denoise
 from dlmjax.sampling.user_code import STEP_FUNCTIONS, abstract_step, fields_read, mistake, name_of
@@ -37,7 +37,7 @@ _PROBLEMS = {
 
 @checked
 def check_rule(
-    rule: Any, vocab_size: Annotated[int, Ge(8)] = 512, field: Field = "remasking"
+    rule: Any, vocab_size: Annotated[int, Ge(8)] = 512, field: RuleField = "remasking"
 ) -> str:
     """Try a rule on a made-up block of 16. Sampling does this too, before it runs a user's rule.
 
@@ -96,9 +96,7 @@ def _masks_left(cell: Sampler, vocab_size: int, special: SpecialTokens) -> list[
         raise DlmjaxError(f"{name_of(rule)}: give `init` or `start`, not both")
     if not rule.start and (rule.init is None) != (rule.update is None):
         raise DlmjaxError(f"{name_of(rule)}: a rule with state needs both `init` and `update`")
-    own = {
-        name: getattr(cell, name) for name in ("window", "block_length", "remasking", "schedule")
-    }
+    own = {name: getattr(cell, name) for name in ("window", "block_length", *RULE_FIELDS)}
     cell, steps = _PLAIN.replace(**own), min(size, _STEPS)
     program, row = Program.of(cell), masked_row(cell, special.mask_id, vocab_size)
     count, length = jnp.int32(steps), jnp.int32(24)

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from dlmjax.sampling.naming import RULE_FIELDS
 from dlmjax.sampling.protocol import Rule, Schedule, Step
 from dlmjax.sampling.rules import RULES, SCHEDULES
-from dlmjax.sampling.sampler import Sampler
+from dlmjax.sampling.sampler import RULE_FIELDS, Sampler
 from dlmjax.sampling.user_code import name_of
 
 

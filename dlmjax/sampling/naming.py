@@ -11,7 +11,7 @@ import sys
 import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import xxhash
 
@@ -19,11 +19,9 @@ from dlmjax.code_hash import code_hash
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.sampling.protocol import Rule, Schedule, is_number
 from dlmjax.sampling.rules import RULES, SCHEDULES
+from dlmjax.sampling.sampler import RuleField
 from dlmjax.sampling.user_code import place_of
 from dlmjax.settings import validate
-
-Field = Literal["remasking", "schedule"]
-RULE_FIELDS: tuple[Field, ...] = ("remasking", "schedule")
 
 _KINDS: dict[str, tuple[Any, Mapping[str, Any], str]] = {
     "remasking": (Rule, RULES, "remasking rule"),
@@ -32,7 +30,7 @@ _KINDS: dict[str, tuple[Any, Mapping[str, Any], str]] = {
 _NAME = re.compile(r"(.*?)\s*(?:\(([^()]*)\))?", re.DOTALL)
 
 
-def read_rule(field: Field, given: Any) -> Any:
+def read_rule(field: RuleField, given: Any) -> Any:
     """The labelled `Rule` or `Schedule` for a name, a function, or such an object."""
     kind, built_in, called = _KINDS[field]
     name, listed = "", ""

@@ -13,6 +13,8 @@ from dlmjax.settings import Scale, Settings, validate
 MAX_WINDOW = 4096
 Length = Annotated[int, Interval(ge=1, le=MAX_WINDOW)]
 Share = Annotated[float, Interval(gt=0, le=1)]
+RuleField = Literal["remasking", "schedule"]
+RULE_FIELDS: tuple[RuleField, ...] = ("remasking", "schedule")
 
 # None until `with_defaults`. Typed as Any, since all that reads these fields comes after it.
 _UNSET: Any = None

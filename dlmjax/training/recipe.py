@@ -18,9 +18,8 @@ from dlmjax.models.transformer import PROJECTIONS
 from dlmjax.recipes import read_recipe
 from dlmjax.sampling.cells import combinations, resolve
 from dlmjax.sampling.format1 import with_stored_labels
-from dlmjax.sampling.naming import RULE_FIELDS
 from dlmjax.sampling.program import Program
-from dlmjax.sampling.sampler import SETTINGS, Sampler
+from dlmjax.sampling.sampler import RULE_FIELDS, SETTINGS, Sampler
 from dlmjax.settings import table, validate
 from dlmjax.training import dopsd
 from dlmjax.training.fairness import TERMS, Fairness, Term

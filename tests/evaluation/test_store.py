@@ -49,6 +49,11 @@ def parts(folder):
     return sorted((folder / "generations").glob("*.parquet"))
 
 
+def test_a_mistyped_column_is_named(tmp_path):
+    with open_run(tmp_path) as store, pytest.raises(AssertionError, match="forwads"):
+        store.add(row(0) | {"forwads": 1})
+
+
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
