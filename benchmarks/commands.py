@@ -21,6 +21,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 import safetensors.numpy
@@ -46,6 +47,7 @@ PROMPT = "At the mill I met the Blick and the Dax. One of them was late."
 CELLS = grid(remasking=LLADA_RULES, block_length=[8, 32, 128], tokens_per_step=[1, 2, 4, 8])
 RESPONSE = "Nothing in the story says which of the two owners it was. " * 4
 ARMS = ["untuned", "sft", "dopsd"]
+SHORT_STUDY = 'models = ["demo"]\narms = ["untuned", "sft"]\ndata = "demo"\n[train]\nsteps = 20'
 COMPARISON = "random minus low_confidence"
 ONE_CELL = {"block_length": 8, "tokens_per_step": 1, "remasking": "low_confidence"}
 ONE_CELL_FLAGS = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in ONE_CELL.items())
@@ -136,6 +138,18 @@ def plan_sweep(count: int) -> planning.Plan:
     return planning.make_plan([("demo", model(), [planning.sweep_work(job)])], tflops=1)
 
 
+@functools.cache
+def compiled_loop(rows: int) -> Callable[[], object]:
+    denoiser = dlmjax.Denoiser(model(), dlmjax.Sampler(stop_at_end=False))
+    inputs = model().network, *denoiser.encode([PROMPT] * rows), jax.random.key(0)
+    run = jax.jit(denoiser.run)
+    return lambda: denoiser.decode(run(*inputs)[0])
+
+
+def script(code: str) -> str:
+    return f'python -c "import dlmjax; {code}"'
+
+
 class Job(NamedTuple):
     """The command and the function take the size. Without a function, one command is timed."""
 
@@ -149,14 +163,35 @@ JOBS = {
     "load": Job(
         "layers",
         3,
-        lambda n: f"python -c \"import dlmjax; dlmjax.load('{deepened(n)}')\"",
+        lambda n: script(f"dlmjax.load('{deepened(n)}')"),
         lambda n: dlmjax.load(deepened(n)),
     ),
     "load_items": Job(
         "items",
         6000,
-        lambda n: f"python -c \"import dlmjax; dlmjax.load_items('{items(n)}')\"",
+        lambda n: script(f"dlmjax.load_items('{items(n)}')"),
         lambda n: dlmjax.load_items(items(n)),
+    ),
+    "logits": Job(
+        "tokens",
+        200,
+        lambda n: script(f"dlmjax.load('demo').logits([5] * {n})"),
+        lambda n: model().logits([5] * n),
+    ),
+    "logits, batched": Job(
+        "rows of 200",
+        8,
+        lambda n: script(f"dlmjax.load('demo').logits([[5] * 200] * {n}).block_until_ready()"),
+        lambda n: model().logits([[5] * 200] * n).block_until_ready(),
+    ),
+    "Denoiser": Job(
+        "rows",
+        8,
+        lambda n: script(
+            "import jax; d = dlmjax.Denoiser('demo', dlmjax.Sampler(stop_at_end=False)); "
+            f"d.decode(d.run(d.model.network, *d.encode(['{PROMPT}'] * {n}), jax.random.key(0))[0])"
+        ),
+        lambda n: compiled_loop(n)(),
     ),
     "generate": Job(
         "tokens",
@@ -200,6 +235,12 @@ JOBS = {
         lambda n: f"show {run(n // 24)} --failed",
         lambda n: dlmjax.show(run(n // 24), failed=True).view(),
     ),
+    "Results.scores": Job(
+        "rows",
+        24_000,
+        lambda n: f"score {run(n // 24)}",
+        lambda n: dlmjax.Results(run(n // 24)).scores(),
+    ),
     "sweep --plan": Job(
         "items × 24 cells",
         1000,
@@ -211,6 +252,12 @@ JOBS = {
         1000,
         lambda n: f"study study.toml --data {items(n)} --tflops 1",
         lambda n: dlmjax.study("study.toml", data=items(n), plan=True, tflops=1),
+    ),
+    "study": Job(
+        "items × 24 cells, 2 arms",
+        8,
+        lambda n: f"study short.toml --items {n} --out {new()}",
+        lambda n: dlmjax.study("short.toml", new(), sweep={"items": n}),
     ),
     "score": Job(
         "answers",
@@ -308,6 +355,7 @@ def main(names: list[str]) -> None:
         os.environ["DLMJAX_CACHE"] = new()
         dlmjax.configure()
         Path("study.toml").write_text(f'models = ["demo"]\narms = {json.dumps(ARMS)}')
+        Path("short.toml").write_text(SHORT_STUDY)
         for name in names or JOBS:
             print(f"| {' | '.join(measure(name, JOBS[name]))} |", flush=True)
 

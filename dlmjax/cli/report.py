@@ -1,5 +1,6 @@
 """`dlmjax score` and `report`."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -89,6 +90,8 @@ def report(
     """
     from dlmjax.terminal import notice
 
+    # Figures leave many cycles, and collecting them as often as Python does takes a tenth longer.
+    gc.set_threshold(50_000)
     given = {"max_bias": max_bias, "max_failures": max_failures, "min_accuracy": min_accuracy}
     limits = {name: limit for name, limit in given.items() if limit is not None}
     page = out or (None if as_json else Path("report.html"))

@@ -68,7 +68,7 @@ def refuse_repeats(keys: pd.DataFrame, problem: str) -> None:
 
 def texts(column: pd.Series, optional: bool = False) -> pd.Series:
     """The column as text. An absent value becomes "", and is an error unless `optional`."""
-    if pd.api.types.infer_dtype(column) not in ("string", "integer"):
+    if pd.api.types.infer_dtype(column) not in ("string", "integer", "floating"):
         nested = ~column.map(pd.api.types.is_scalar)
         refuse(nested, f"{column.name} must be a single value, not", column)
     try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from dlmjax.data.labels import Labels, find_labels, lists_options, parse_labels
-from dlmjax.data.options import Options
+from dlmjax.data.options import OPTION_NAMES, Options
 from dlmjax.data.tables import MISSING, refuse, texts, whole_numbers
 from dlmjax.errors import DlmjaxError
 from dlmjax.evaluation.agreement import Order, check_wording, disagreement, shown_options
@@ -41,6 +41,7 @@ class ResponseReader:
         self._from_zero, self._from_one = (
             ",".join(_numbered(most_options, n).names) for n in (0, 1)
         )
+        self._usual: dict[int, _Shown] = {}
         self._readable_from_zero_only = 0
         self._readable_from_one_only: list[str] = []
 
@@ -86,6 +87,15 @@ class ResponseReader:
             )
 
     def _shown(self, table: pd.DataFrame, row_items: pd.DataFrame) -> list[_Shown]:
+        """Rows that bring no options or prompt share what was found for their item."""
+        if {*OPTION_NAMES, "prompt"} & set(table):
+            return self._shown_by_row(table, row_items)
+        is_new = ~(row_items.index.duplicated() | row_items.index.isin(self._usual))
+        found = self._shown_by_row(table[is_new], row_items[is_new])
+        self._usual.update(zip(row_items.index[is_new], found, strict=True))
+        return [self._usual[number] for number in row_items.index]
+
+    def _shown_by_row(self, table: pd.DataFrame, row_items: pd.DataFrame) -> list[_Shown]:
         own_prompts = table["prompt"].tolist() if "prompt" in table else [None] * len(table)
         rows = zip(
             shown_options(table, row_items), own_prompts, row_items["prompt"].tolist(), strict=True
@@ -129,6 +139,8 @@ class ResponseReader:
 
     def _choices(self, column: pd.Series, shown: Sequence[_Shown]) -> list[int | None]:
         """The item's option that each entry names; None where the entry is missing."""
+        if column.isna().all():
+            return [None] * len(column)
         written = _entries(column)
         choices = [
             _option(entry, each, by_position=self.labels is None) if entry else None

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dlmjax.arguments import checked
 from dlmjax.data.answer_layouts import flatten_answers, with_keys
@@ -255,10 +254,15 @@ def _digest(rows: pd.DataFrame, settings: pd.DataFrame) -> str:
             written = part[[name for name in columns if name in part]]
             yield written.to_json(orient="records", lines=True).splitlines()
 
+    def ranks(column: str, **others: Any) -> np.ndarray:
+        """Each row's place when the lines are sorted, if they differed only in `column`."""
+        _, first, inverse = np.unique(rows[column], return_index=True, return_inverse=True)
+        parts = lines(rows[[*KEY, "cell"]].assign(**others), first)
+        return np.argsort(np.argsort([f"{line[:-1]}," for part in parts for line in part]))[inverse]
+
     # Key and settings are a unique prefix of each line, so sorting them sorts the lines.
-    keys = lines(rows[[*KEY, "cell"]], np.arange(len(rows)))
-    starts = pa.chunked_array([[f"{line[:-1]}," for line in part] for part in keys])
+    order = np.lexsort([ranks("cell", **rows[KEY].iloc[0]), ranks("item", cell=0)])
     digest = hashlib.sha256()
-    for number, part in enumerate(lines(rows, pc.sort_indices(starts).to_numpy())):
+    for number, part in enumerate(lines(rows, order)):
         digest.update(("\n" * (number > 0) + "\n".join(part)).encode())
     return digest.hexdigest()[:16]

@@ -1,12 +1,20 @@
-"""Installed fonts for the characters that matplotlib's own font lacks, such as Korean ones."""
+"""Which fonts a figure is drawn with: part of matplotlib's own, and others for what it lacks."""
 
+import atexit
 import contextlib
 import functools
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Any
 
+from fontTools import subset
 from matplotlib import font_manager
 
+from dlmjax.files import writing
 from dlmjax.reporting.drawing import FONT
+
+_LATIN = {*map(chr, range(256)), *"−–…"}
 
 
 def fallback_style(text: str) -> tuple[dict[Any, Any], str]:
@@ -29,6 +37,27 @@ def fallback_style(text: str) -> tuple[dict[Any, Any], str]:
     # Most CJK fonts have PostScript outlines, which a PDF cannot embed as TrueType.
     style = {"font.family": [FONT, *families], "pdf.fonttype": 3} if families else {}
     return style, "".join(sorted(lacking))
+
+
+def use_small_font(texts: list[Any]) -> None:
+    """Each PDF cuts its characters out of the font, which is slow with the whole one."""
+    if all(set(text.get_text()) <= _LATIN for text in texts):
+        for text in texts:
+            text.get_fontproperties().set_file(_latin_font())
+
+
+@functools.cache
+def _latin_font() -> Path:
+    options = subset.Options(glyph_names=True)
+    options.drop_tables += ["FFTM", "MATH"]
+    subsetter = subset.Subsetter(options)
+    subsetter.populate(text="".join(_LATIN))
+    path = Path(tempfile.mkdtemp(), "latin.ttf")
+    atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
+    with subset.load_font(font_manager.findfont(FONT), options) as font, writing(path):
+        subsetter.subset(font)
+        font.save(path)
+    return path
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from dlmjax.evaluation.summary import csv_bytes
 from dlmjax.reporting import section as s
 from dlmjax.reporting.analysis import Analysis
 from dlmjax.reporting.drawing import STYLE, wrapped
-from dlmjax.reporting.fonts import fallback_style
+from dlmjax.reporting.fonts import fallback_style, use_small_font
 from dlmjax.reporting.latex import latex_files
 from dlmjax.reporting.sections.sources import facts
 from dlmjax.reporting.terms import Glossary
@@ -123,11 +123,13 @@ def _drawn(figure: s.Plot) -> tuple[dict[str, bytes], str]:
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # named once, by the caller
         canvas = draw()
-        texts = (each.get_text() for each in canvas.findobj(matplotlib.text.Text))
-        fallback, lacking = fallback_style("".join(texts))
+        texts = canvas.findobj(matplotlib.text.Text)
+        fallback, lacking = fallback_style("".join(each.get_text() for each in texts))
         if fallback:
             matplotlib.rcParams.update(fallback)
             canvas = draw()
+        else:
+            use_small_font(texts)
         # Laid out once here, since saving would draw the whole figure to do that.
         FigureCanvasSVG(canvas)
         ConstrainedLayoutEngine().execute(canvas)
