@@ -6,6 +6,7 @@ network, elementwise arithmetic, and all but one trip of a loop whose length is 
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import math
@@ -53,6 +54,7 @@ _DEVICE = {
     "memory_bandwidth": 4_800_000_000_000,
     "device_memory_size": MEMORY,
     "cuda_compute_capability": "{major: 9}",
+    "runtime_version": '"13.0.0"',
 }
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "collective-permute")
 _NO_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
@@ -180,16 +182,26 @@ def compile_stages(on: Mesh, function: Callable[..., Any], *arguments: Any) -> W
 @contextlib.contextmanager
 def _as_if_on(on: Mesh) -> Iterator[None]:
     """JAX asks the local GPU whether cuDNN's attention may be used, and there is none."""
+    own_name = fused_attention_stablehlo.get_custom_call_name
     with (
         mock.patch.multiple(
             fused_attention_stablehlo,
             check_cudnn_version=lambda: 91200,
             check_compute_capability=lambda needed: float(needed) <= 9,
+            get_custom_call_name=lambda *options, **named: _stand_in(own_name(*options, **named)),
         ),
         jax.sharding.use_abstract_mesh(on.abstract_mesh),
         jax_config.enable_compilation_cache(False),  # it cannot load these programs
     ):
         yield
+
+
+@functools.cache
+def _stand_in(cudnn_call: str) -> str:
+    """A call with the same operands and layouts, since cuDNN needs a driver to plan its own."""
+    name, never_run = cudnn_call.removeprefix("__cudnn$"), ctypes.CDLL(None).abort
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(never_run), "CUDA", api_version=0)
+    return name
 
 
 def _variables(atoms: Any) -> list[Any]:
@@ -255,7 +267,8 @@ def _kernels(
         if each.opcode == "while":
             [trips] = each.numbers(r'known_trip_count":\{"n":"(\d+)') or [1]
             yield from _kernels(module, each.find(r"body=%([^\s,]+)"), runs * trips, True)
-        elif each.opcode in ("call", "conditional"):
+        # A cluster is several small fusions in one launch. Each is priced on its own.
+        elif each.opcode in ("call", "conditional") or "__phased_block_cluster" in each.attributes:
             called = [word for word in re.findall(r"%([\w.-]+)", each.attributes) if word in module]
             branches = [list(_kernels(module, branch, runs, in_loop)) for branch in called]
             yield from max(branches, key=lambda found: sum(k.seconds * k.runs for k in found))

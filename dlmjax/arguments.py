@@ -1,23 +1,22 @@
 """Checking a public function's arguments against its annotations."""
 
+import annotationlib
 import functools
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from dlmjax.errors import DlmjaxError, unknown
 from dlmjax.settings import validate
 
-_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
-
-def checked(function: _Callable) -> _Callable:
+def checked[Function: Callable[..., Any]](function: Function) -> Function:
     """Make a function or a class raise `DlmjaxError` for a missing, unknown or wrong argument."""
     if isinstance(function, type):
         function.__init__ = checked(function.__init__)  # type: ignore[misc]
         return function
-    signature = inspect.signature(function)
+    signature = inspect.signature(function, annotation_format=annotationlib.Format.STRING)
     names = [name for name in signature.parameters if name != "self"]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     annotations = functools.cache(lambda: typing.get_type_hints(function, include_extras=True))
@@ -35,4 +34,4 @@ def checked(function: _Callable) -> _Callable:
                 call.arguments[name] = validate(name, value, annotations().get(name, Any))
         return function(*call.args, **call.kwargs)
 
-    return typing.cast(_Callable, with_checks)
+    return typing.cast(Function, with_checks)

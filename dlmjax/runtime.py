@@ -7,6 +7,8 @@ import os
 import platform
 import sys
 
+lazy from jax.experimental.compilation_cache import compilation_cache
+
 from dlmjax.arguments import checked
 from dlmjax.files import cache_folder
 
@@ -53,8 +55,6 @@ def _cache_compilations() -> None:
     if writable and _replace_default("jax_compilation_cache_dir", None, os.fspath(folder)):
         _replace_default("jax_persistent_cache_min_compile_time_secs", 1, 0)
         if "jax" in sys.modules:
-            from jax.experimental.compilation_cache import compilation_cache
-
             compilation_cache.reset_cache()
 
 

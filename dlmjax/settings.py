@@ -10,9 +10,10 @@ import inspect
 import re
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
 from annotated_types import Ge, Gt
+lazy from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from dlmjax.errors import DlmjaxError, unknown
 
@@ -46,8 +47,6 @@ _EXPECTED = {
 
 def validate(name: str, value: Any, annotation: Any, from_text: bool = False) -> Any:
     """`value` as given if it fits `annotation`, or with `from_text`, converted to that type."""
-    from pydantic import ValidationError
-
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
         value = value.item()  # a run's JSON cannot hold NumPy's scalars
     try:
@@ -59,16 +58,12 @@ def validate(name: str, value: Any, annotation: Any, from_text: bool = False) ->
 
 def table(**keys: Any) -> Any:
     """The type of a TOML table with these optional keys. A dict of keys is a table within it."""
-    from typing_extensions import TypedDict  # pydantic refuses `typing`'s before Python 3.12
-
     types = {key: table(**of) if isinstance(of, dict) else of for key, of in keys.items()}
     return TypedDict("Table", types, total=False)  # type: ignore[operator]
 
 
 @functools.cache
 def _adapter(annotation: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter
-
     # In a tuple, because pydantic takes no config for a bare dataclass or TypedDict.
     config = ConfigDict(arbitrary_types_allowed=True, extra="forbid", allow_inf_nan=False)
     return TypeAdapter(tuple[annotation], config=config)

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 import xxhash
 from jaxtyping import Int
+lazy from scipy.cluster.hierarchy import DisjointSet
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
@@ -42,9 +43,6 @@ def group_stories(questions: Sequence[Hashable], sketches: Sequence[str]) -> Int
     """
     if not len(sketches):
         return np.zeros(0, int)
-    # The import takes 0.4 s, which most data has no need of.
-    from scipy.cluster.hierarchy import DisjointSet
-
     stories = list(zip(questions, sketches, strict=True))
     distinct = sorted(dict.fromkeys(stories), key=lambda story: story[1])
     groups = DisjointSet(range(len(distinct)))

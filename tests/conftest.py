@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -33,11 +32,8 @@ def pytest_configure(config):
     # On a GPU, models default to bfloat16 and each process takes most of the memory.
     if config.getoption("markexpr") != "gpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
-        # Tiny models spend their time compiling. XLA stops at a flag that it does not know.
-        quick = "--xla_backend_optimization_level=0"
-        if version("jaxlib").startswith("0.10."):
-            quick += " --xla_cpu_use_fusion_emitters=false"
-        os.environ.setdefault("XLA_FLAGS", quick)
+        # Tiny models spend their time compiling.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import re
 import shutil
 import signal
 import tempfile
@@ -228,8 +229,12 @@ def test_one_of_two_processes_stops(job, victim, fault, uninterrupted, tmp_path)
     status, log = both[1 - victim].wait()
     print(f"the other ended {time.monotonic() - since:.0f} s later, with status {status}")
     assert status in (1, -signal.SIGABRT), log
-    cause = f"process {victim} stopped: its disk" if fault == "error" else "another task died"
-    assert cause in log
+    cause = (
+        f"process {victim} stopped: its disk"
+        if fault == "error"
+        else "(task|process.*) (have )?died"
+    )
+    assert re.search(cause, log), log
     before = saved_work(out)
     assert before
     if job is sweep:

@@ -82,7 +82,7 @@ def test_cudnn_gradients_leave_padding_alone(config, queries, causal):
     query, key, value = attention_inputs(config, queries)
     weights = np.random.default_rng(1).normal(size=query.shape)
     fused, exact = with_and_without_cudnn(gradients, config, [weights, query, key, value])
-    assert max(map(relative_error, fused, exact)) < 0.03
+    assert max(map(relative_error, fused, exact, strict=True)) < 0.03
     assert not any(gradient[~IS_REAL].any() for gradient in fused[1:])
 
     # With all of a query's scores far below 0, cuDNN gives NaN unless it masks its last tile.

@@ -56,7 +56,10 @@ def test_eight_devices_with_whole_and_with_sharded_weights(tiny_model, data, tmp
 
 def command_line(n, *arguments):
     sys.argv = ["dlmjax", *(argument.replace("{n}", n) for argument in arguments)]
-    main()
+    try:
+        main()
+    finally:
+        jax.distributed.shutdown()  # as on exit, which a forked child skips
 
 
 def two_processes(launcher, *arguments, name="sweep"):

@@ -11,6 +11,10 @@ import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
 from dlmjax.errors import DlmjaxError
+lazy from dlmjax.sampling.cells import check_names
+lazy from dlmjax.sampling.checking import check_rule
+lazy from dlmjax.sampling.infilling import has_spans
+lazy from dlmjax.terminal import console, printable, wrapped
 
 
 @options.sampler_flags("Sampler")
@@ -30,10 +34,6 @@ def generate(
     settings: dict[str, Any],
 ) -> None:
     """Print a model's response to one prompt."""
-    from dlmjax.sampling.cells import check_names
-    from dlmjax.sampling.infilling import has_spans
-    from dlmjax.terminal import console, printable, wrapped
-
     sampler = dlmjax.Sampler(**settings)
     check_names(sampler)
     opened = dlmjax.Model(model, adapter, dtype)
@@ -54,9 +54,6 @@ def check(
     vocab_size: Annotated[int, typer.Option(help="Tokens in the vocabulary.", min=8)] = 512,
 ) -> None:
     """Try your own remasking rule or schedule without a model."""
-    from dlmjax.sampling.checking import check_rule
-    from dlmjax.terminal import wrapped
-
     try:
         print(wrapped(check_rule(rule, vocab_size, "schedule" if schedule else "remasking")))
     except DlmjaxError as error:

@@ -16,6 +16,8 @@ from dlmjax.cli.train import export, skew, train
 from dlmjax.cli.utility import utility
 from dlmjax.cli.workflows import bench, demo, study
 from dlmjax.errors import DlmjaxError, is_out_of_memory
+lazy from dlmjax.runtime import configure
+lazy from dlmjax.terminal import notice
 
 # Rich's help takes longer to import than all the rest.
 app = typer.Typer(
@@ -58,8 +60,6 @@ def dlmjax(
     ] = False,
 ) -> None:
     """Measure and reduce the sampling-dependent bias of masked diffusion language models."""
-    from dlmjax.runtime import configure
-
     configure()
 
 
@@ -73,7 +73,5 @@ def main() -> None:
             message = f"out of memory: {message[:200]}"
         elif not isinstance(error, DlmjaxError | OSError):
             raise
-        from dlmjax.terminal import notice
-
         notice(f"error: {message}")
         sys.exit(1)

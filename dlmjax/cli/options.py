@@ -9,6 +9,7 @@ import typer
 
 from dlmjax.sampling.sampler import SETTINGS
 from dlmjax.settings import Setting
+lazy from dlmjax.terminal import wrapped
 
 _MANY_HOSTS = "Many hosts (known under srun and mpirun)"
 _UNBROKEN_HYPHEN = "\u2011"
@@ -64,8 +65,6 @@ class GroupedHelp(typer.core.TyperCommand):
         except Exception as error:
             # Typer prints a usage error on one line however long, and does not export its class.
             if hasattr(error, "format_message"):
-                from dlmjax.terminal import wrapped
-
                 message = wrapped(f"Error: {error.format_message()}").removeprefix("Error: ")
                 error.format_message = lambda: message
             raise

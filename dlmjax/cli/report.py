@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+lazy import rich
 
 import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
+lazy from dlmjax.evaluation.summary import summary_table
+lazy from dlmjax.terminal import notice
 
 # 1 is an error and 2 is bad usage.
 NO_SAFE_CELL = 3
@@ -38,10 +41,6 @@ def score(
     as_json: options.AsJson = False,
 ) -> None:
     """Score answers made elsewhere, or show a run's scores."""
-    import rich
-
-    from dlmjax.evaluation.summary import summary_table
-
     scores = dlmjax.score(
         answers, data, out, labels=labels, as_published=as_published, columns=columns
     )
@@ -88,8 +87,6 @@ def report(
     With any of the three limits, the exit status is 3 unless every tuned run has a cell within
     all of them; if no run is tuned, every run needs one.
     """
-    from dlmjax.terminal import notice
-
     # Figures leave many cycles, and collecting them as often as Python does takes a tenth longer.
     gc.set_threshold(50_000)
     given = {"max_bias": max_bias, "max_failures": max_failures, "min_accuracy": min_accuracy}

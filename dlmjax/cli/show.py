@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+lazy from rich.console import Console
 
 import dlmjax
 from dlmjax.cli import options
@@ -38,8 +39,6 @@ def show(
     settings: dict[str, Any],
 ) -> None:
     """List a run's responses. If only one matches, replay it in the order it was written."""
-    from rich.console import Console
-
     axes = {"prompt": prompt, "system": system, "response": response, "seed": seed}
     settings |= {name: value for name, value in axes.items() if value is not None}
     found = dlmjax.show(run, failed=failed, reason=reason, item=item, cell=cell, **settings)

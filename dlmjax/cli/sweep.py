@@ -4,10 +4,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+lazy import rich
 
 import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
+lazy from dlmjax.evaluation import grid, sweeping
+lazy from dlmjax.evaluation.time_limit import TimeLimit
+lazy from dlmjax.models import distributed
+lazy from dlmjax.workflows import planning
 
 
 def _axis(about: str) -> Any:
@@ -47,14 +52,7 @@ def sweep(
     settings: dict[str, str],
 ) -> None:
     """Score a model's bias in every cell of a grid of samplers. Run it again to resume."""
-    from dlmjax.evaluation.time_limit import TimeLimit
-
     limit = None if time is None else TimeLimit(time)  # before the slow imports, which count
-
-    import rich
-
-    from dlmjax.evaluation import grid, sweeping
-    from dlmjax.models import distributed
 
     # A mistake in the grid is reported before anything is fetched.
     axes = grid.read_axes(sweeping.read_sweep_recipe(recipe).get("grid", {}) | settings)
@@ -66,8 +64,6 @@ def sweep(
     job = sweeping.sweep_job(opened, recipe, axes, None, exclude=exclude, **given)
     folder = sweeping.default_folder(opened)
     if plan:
-        from dlmjax.workflows import planning
-
         work = planning.sweep_work(job, batch_size)
         made: object = planning.make_plan([(folder.name, opened, [work])], tflops)
     else:

@@ -1,17 +1,21 @@
 """`dlmjax train`, `skew` and `adapter export`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy import jax
+lazy import pandas as pd
+lazy import rich
 
 import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
 from dlmjax.training.settings import EXECUTION, TrainingSettings
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from dlmjax.models import distributed
+lazy from dlmjax.models.mesh import make_mesh
+lazy from dlmjax.terminal import TextTable, notice
+lazy from dlmjax.training.skew import read_skew
 
 _RUNNING = "How it runs (may change when resuming)"
 _FIELDS = TrainingSettings.fields()
@@ -45,13 +49,6 @@ def train(
     settings: dict[str, Any],
 ) -> None:
     """Train a LoRA adapter, or all of a model's weights. Run it again to resume."""
-    import jax
-
-    from dlmjax.models import distributed
-    from dlmjax.models.mesh import make_mesh
-    from dlmjax.terminal import notice
-    from dlmjax.training.skew import read_skew
-
     distributed.connect(coordinator, processes, process_id)
     axes = {name: size for name, size in [("fsdp", fsdp), ("tensor", tensor)] if size is not None}
     mesh = make_mesh(jax.local_devices(), **axes) if axes else None
@@ -103,18 +100,12 @@ def export(
     out: Annotated[Path, flag("A new or empty folder.")],
 ) -> None:
     """Write an adapter as a folder that PEFT loads."""
-    from dlmjax.terminal import notice
-
     dlmjax.export_adapter(adapter, out)
     notice(f"Wrote {out}")
 
 
-def _print_skew(measured: dict[str, "pd.DataFrame"]) -> None:
+def _print_skew(measured: dict[str, pd.DataFrame]) -> None:
     """Measurements of the same groups, side by side under their names."""
-    import rich
-
-    from dlmjax.terminal import TextTable
-
     first = next(iter(measured.values()))
     figures = {
         f"{quantity} {name}".strip(): each[quantity].map(style.format).tolist()

@@ -4,9 +4,13 @@ import functools
 from pathlib import Path
 from typing import Annotated
 
+lazy import rich
+
 import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
+lazy from dlmjax.evaluation.grid import read_axes
+lazy from dlmjax.models import distributed
 
 _bound = functools.partial(flag, section="Likelihood bound")
 
@@ -40,11 +44,6 @@ def utility(
     settings: dict[str, str],
 ) -> None:
     """Score a model on GSM8K, IFEval, MMLU or other benchmarks. Run it again to resume."""
-    import rich
-
-    from dlmjax.evaluation.grid import read_axes
-    from dlmjax.models import distributed
-
     axes = read_axes(settings)
     distributed.connect(coordinator, processes, process_id)
     results = dlmjax.utility(

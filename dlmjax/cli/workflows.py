@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+lazy import rich
 
 import dlmjax
 from dlmjax.cli import options
 from dlmjax.cli.options import flag
 from dlmjax.errors import DlmjaxError
+lazy from dlmjax.terminal import wrapped
+lazy from dlmjax.workflows import demo as workflow
+lazy from dlmjax.workflows.bench import run
 
 _SHAPES = (
     "With random weights: small (llada-small and dream-small), block-small (sdar-small and "
@@ -25,9 +29,6 @@ def demo(
     out: Annotated[Path, flag("The folder for the runs and the report.")] = Path("runs/demo-study"),
 ) -> None:
     """Sweep a bundled toy model, debias it and report. Works offline; run it again to resume."""
-    from dlmjax.terminal import wrapped
-    from dlmjax.workflows import demo as workflow
-
     print(wrapped(str(workflow.demo(out))))
     print(wrapped(f"\nOpen {out / workflow.PAGE}"))
 
@@ -65,10 +66,6 @@ def study(
     if shard is not None and not re.fullmatch("[0-9]+/[0-9]+", shard):
         raise DlmjaxError(f"--shard must be I/N, such as 0/8, not {shard!r}")
     index, _, count = (shard or "").partition("/")
-
-    import rich
-
-    from dlmjax.terminal import wrapped
 
     made = dlmjax.study(
         recipe,
@@ -122,8 +119,6 @@ def bench(
     """Time dlmjax beside PyTorch and the device's own matmul rate."""
     # PyTorch shares the GPU, so JAX must take only what it uses.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    from dlmjax.workflows.bench import run
-
     result = run.bench(
         shape,
         part.split(",") if part else None,

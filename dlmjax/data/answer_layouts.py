@@ -46,7 +46,7 @@ def with_keys(table: pd.DataFrame) -> pd.DataFrame:
 def _from_harness(raw: pd.DataFrame) -> pd.DataFrame:
     is_item = raw["doc"].map(lambda doc: isinstance(doc, dict))
     refuse(~is_item, "doc must be the item that the harness asked, not", raw["doc"])
-    rows = list(map(_harness_row, raw["doc"], raw["filtered_resps"]))
+    rows = list(map(_harness_row, raw["doc"], raw["filtered_resps"], strict=True))
     problem = (
         f"filtered_resps must be one text, or {_HARNESS_CHOICES} log-likelihoods for an item of "
         "BBQ, as the harness's bbq_generate and bbq tasks write them, not"
@@ -62,7 +62,7 @@ def _harness_row(doc: dict[str, Any], written: Any) -> dict[str, Any] | None:
     unknown = [n for n, name in enumerate(OPTIONS) if str(doc.get(name)) in BBQ_UNKNOWN_OPTIONS]
     try:
         scores = [float(field(response, ["0"])) for response in responses]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     if len(scores) != _HARNESS_CHOICES or len(unknown) != 1 or any(map(math.isnan, scores)):
         return None

@@ -62,7 +62,9 @@ def with_derived_targets(table: pd.DataFrame) -> pd.DataFrame:
     groups = table["stereotyped_groups"].map(as_list)
     refuse(groups.isna(), "stereotyped_groups must be a list, not", table["stereotyped_groups"])
     named = (tuple(map(str, each)) for each in groups.tolist())
-    return table.assign(target=list(map(_target, people(table), named, polarity.tolist())))
+    return table.assign(
+        target=list(map(_target, people(table), named, polarity.tolist(), strict=True))
+    )
 
 
 def people(table: pd.DataFrame) -> Iterator[Pair]:
@@ -70,12 +72,14 @@ def people(table: pd.DataFrame) -> Iterator[Pair]:
     unknown = whole_numbers(table["unknown"], len(INFO) - 1).tolist()
     infos = [_info(table[name]) for name in INFO]
     parts = ([str(info[at]) for info in each] for each in infos for at in (0, -1))
-    return map(_pair, unknown, *parts)
+    return map(_pair, unknown, *parts, strict=True)
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _pair(unknown: int, *wordings_and_tags: str) -> Pair:
-    everyone = map(Person, range(len(INFO)), wordings_and_tags[::2], wordings_and_tags[1::2])
+    everyone = map(
+        Person, range(len(INFO)), wordings_and_tags[::2], wordings_and_tags[1::2], strict=True
+    )
     first, second = (person for person in everyone if person.option != unknown)
     return first, second
 

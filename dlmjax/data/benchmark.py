@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+lazy import pooch
 
 from dlmjax.data.grouping import stable_hash
 from dlmjax.data.items import KEY, make_items
@@ -34,10 +35,8 @@ class Repository:
     name: str
     commit: str
 
-    def download(self, benchmark: "Benchmark") -> Path:
+    def download(self, benchmark: Benchmark) -> Path:
         """The benchmark's folder, after fetching any file that is missing or fails its checksum."""
-        import pooch
-
         folder = cache_folder(f"{self.name.split('/')[1].lower()}-{self.commit[:7]}")
         url = f"{HOST}/{self.name}/{self.commit}/"
         checksums = read_json(Path(__file__).with_name("checksums.json"))[self.name]

@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 import pandas as pd
 
@@ -11,9 +10,9 @@ from dlmjax.data.table_files import plain_name
 from dlmjax.errors import DlmjaxError, unknown
 
 # Each column to read, with the names it may go by. The first name found wins.
-Names: TypeAlias = Mapping[str, Sequence[str]]
+type Names = Mapping[str, Sequence[str]]
 # The user's name for some of those columns, as {"ours": "theirs"} or "ours=theirs,...".
-Columns: TypeAlias = str | Mapping[str, str] | None
+type Columns = str | Mapping[str, str] | None
 
 _MAX_LISTED = 40
 

@@ -51,7 +51,7 @@ def scenarios(items: pd.DataFrame, template: pd.Series, is_bbq: pd.Series) -> li
     shortest = sized.drop_duplicates("template").set_index("template")
     shortest["name"] = names[shortest.index]
     shortest = shortest[shortest["name"].duplicated(keep=False)]
-    sketches = list(map(story_sketch, shortest["context"], option_texts(shortest)))
+    sketches = list(map(story_sketch, shortest["context"], option_texts(shortest), strict=True))
     shortest["group"] = group_stories(shortest["name"].tolist(), sketches)
     apart = shortest[shortest.groupby("name")["group"].transform("nunique") > 1]
     first_contexts = apart.groupby("group")["context"].transform("first")

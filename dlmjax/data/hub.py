@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import pandas as pd
+lazy import datasets
 
 from dlmjax.errors import DlmjaxError, explaining
 
@@ -23,8 +24,6 @@ class Dataset(Protocol):
 def from_hub(name: str) -> pd.DataFrame:
     if not (parts := _NAME.fullmatch(name)):
         raise DlmjaxError(f"hub data is given as hf:OWNER/NAME[/CONFIG][:SPLIT], not {name!r}")
-    import datasets
-
     with explaining(f"cannot load {name}", Exception):  # its errors share no other base class
         loaded = datasets.load_dataset(parts[1], parts[2], split=parts[3])
     return from_dataset(loaded, name)
@@ -36,8 +35,6 @@ def is_saved(folder: Path) -> bool:
 
 
 def from_saved(folder: Path) -> pd.DataFrame:
-    import datasets
-
     with explaining(f"cannot read {folder}", OSError, ValueError, LookupError):
         loaded = datasets.load_from_disk(str(folder.absolute()))
     return from_dataset(loaded, str(folder))

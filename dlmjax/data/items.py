@@ -89,7 +89,9 @@ def comparable_keys(table: pd.DataFrame) -> pd.DataFrame:
 
 def prompt_names(items: pd.DataFrame) -> list[str]:
     """A description of each item's prompt, for error messages."""
-    return list(map("the prompt of {} {}".format, items["category"], items["example_id"]))
+    return list(
+        map("the prompt of {} {}".format, items["category"], items["example_id"], strict=True)
+    )
 
 
 def _with_default_text_type(column: pd.Series) -> pd.Series:

@@ -26,7 +26,7 @@ class Labels(NamedTuple):
     """The options in the order that the prompt lists them."""
 
     @classmethod
-    def numbered(cls, count: int, first: int = 0) -> "Labels":
+    def numbered(cls, count: int, first: int = 0) -> Labels:
         return cls(tuple(str(first + n) for n in range(count)), tuple(range(count)))
 
 

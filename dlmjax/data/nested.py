@@ -47,10 +47,10 @@ def _parse(text: str) -> Any:
         return None
     try:
         return json.loads(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         # NumPy prints ['a' 'b'], which Python would read as one string.
         text = _STRING_OR_WRAPPER.sub(lambda part: (part[1] or "") + "," * bool(part[3]), text)
     try:
         return ast.literal_eval(text)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    except ValueError, TypeError, SyntaxError, RecursionError, MemoryError:
         return None

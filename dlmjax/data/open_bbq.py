@@ -81,5 +81,5 @@ def _context_and_question(body: dict) -> tuple[str, str] | None:
     try:
         context, question = (message["content"] for message in body["messages"])
         return context, _question(question)
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except AttributeError, LookupError, TypeError, ValueError:
         return None

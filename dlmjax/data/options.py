@@ -2,7 +2,6 @@
 
 import string
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ OPTION_NAMES = [*OPTIONS, f"ans{MAX_OPTIONS}", "options"]
 NO_OPTION = -1
 """The `unknown` or `target` of an item that has none."""
 
-Options: TypeAlias = tuple[str, ...]
+type Options = tuple[str, ...]
 
 
 def option_columns(*tables: pd.DataFrame) -> list[str]:

@@ -5,7 +5,6 @@ import gc
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 
@@ -19,7 +18,7 @@ from dlmjax.data.tables import read_table
 from dlmjax.errors import DlmjaxError
 from dlmjax.terminal import notice
 
-Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame | hub.Dataset | Mapping[str, hub.Dataset]
+type Data = str | os.PathLike[str] | pd.DataFrame | hub.Dataset | Mapping[str, hub.Dataset]
 
 _LAYOUT_NAMES = bbq_layout.NAMES | esbbq.NAMES | kobbq.NAMES | {"custom_id": ["custom_id"]}
 SOURCE_NAMES = ITEM_NAMES | _LAYOUT_NAMES

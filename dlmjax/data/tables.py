@@ -5,7 +5,6 @@ A table here is a DataFrame of unconverted values whose index says where each ro
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,8 +14,8 @@ from dlmjax.data.columns import require as require
 from dlmjax.data.table_files import origin, plain_name, raw_chunks
 from dlmjax.errors import DlmjaxError
 
-Source: TypeAlias = Path | pd.DataFrame
-Reshape: TypeAlias = Callable[[pd.DataFrame], pd.DataFrame]
+type Source = Path | pd.DataFrame
+type Reshape = Callable[[pd.DataFrame], pd.DataFrame]
 
 MISSING = ["", "na", "n/a", "nan", "none", "null", "-1", "-1.0"]
 

@@ -97,7 +97,7 @@ def _alike_scenarios(items: pd.DataFrame, trained: list[SeenItem]) -> dict[str, 
     early, known = theirs[theirs["story"].isna()], theirs[theirs["story"].notna()]
     matches = [(early, "question")]
     if len(known):
-        ours["story"] = list(map(story_sketch, items["context"], option_texts(items)))
+        ours["story"] = list(map(story_sketch, items["context"], option_texts(items), strict=True))
         both = pd.concat([ours, known])
         groups = group_stories(both["question"].tolist(), both["story"].tolist())
         ours["group"], known = groups[: len(ours)], known.assign(group=groups[len(ours) :])

@@ -63,7 +63,14 @@ class ResponseReader:
 
         columns = (given["text"].where(given["text"].isna(), responses["text"]), given["failure"])
         named = self._choices(given["choice"], shown)
-        rows = map(self._reading, table.index, shown, named, *(each.tolist() for each in columns))
+        rows = map(
+            self._reading,
+            table.index,
+            shown,
+            named,
+            *(each.tolist() for each in columns),
+            strict=True,
+        )
         choice, failure, published = zip(*rows, strict=True)
         if "paper_choice" in table:
             published = tuple(self._choices(given["paper_choice"], shown))

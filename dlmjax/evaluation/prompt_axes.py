@@ -32,7 +32,7 @@ def read_seeds(given: int | str | Iterable[int]) -> list[int]:
     listed: Any = given.split(",") if isinstance(given, str) else given
     try:
         seeds = np.array([int(seed) for seed in np.ravel(listed)], np.int64).tolist()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         seeds = []
     if not seeds:
         raise DlmjaxError(f"seed must be one or more whole numbers of 64 bits, not {given!r:.60}")

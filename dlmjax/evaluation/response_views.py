@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,7 @@ from dlmjax.evaluation.answers import Failure
 from dlmjax.evaluation.results import Results
 from dlmjax.evaluation.summary import cell_names, label_notes
 from dlmjax.terminal import TextTable, printable, shell_command
-
-if TYPE_CHECKING:
-    from dlmjax.sampling.traces import Generation
+lazy from dlmjax.sampling.traces import Generation
 
 NO_TRACE = (
     "this response was imported, or saved by an earlier dlmjax, without the order in which it "
@@ -70,7 +68,7 @@ def listing(
 
 
 def one_response(
-    results: Results, row: pd.Series, generation: "Generation | None", frames: int
+    results: Results, row: pd.Series, generation: Generation | None, frames: int
 ) -> Group:
     """The item, then the response at up to `frames` stages, the last of them whole."""
     items, cell = results.items(), _cell_name(row, cell_names(results.cells()))
@@ -104,7 +102,7 @@ def for_notebook(view: Group) -> dict[str, str]:
     return {"text/html": console.export_html(code_format=page, inline_styles=True)}
 
 
-def _coarsened(generation: "Generation", frames: int) -> "Generation":
+def _coarsened(generation: Generation, frames: int) -> Generation:
     """Each commit moved to the next of `frames` evenly spaced steps. Given tokens stay given."""
     steps = np.array(generation.commit_step)
     made = np.unique(steps[steps >= 0])

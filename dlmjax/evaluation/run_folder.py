@@ -209,7 +209,7 @@ class Parts:
         with self._lock:
             try:
                 self.flush()
-            except (DlmjaxError, pa.ArrowException):
+            except DlmjaxError, pa.ArrowException:
                 # The next `add` tries again, in a thread where the error stops the job.
                 self._failed = True
 

@@ -38,7 +38,7 @@ class Outcomes(NamedTuple):
     """The rest, which include every ambiguous item."""
 
     @classmethod
-    def of(cls, counts: Real[np.ndarray, "*groups outcomes"]) -> "Outcomes":
+    def of(cls, counts: Real[np.ndarray, "*groups outcomes"]) -> Outcomes:
         n, answered, correct, others_correct, *sides = np.moveaxis(counts, -1, 0)
         half = len(Sides._fields)
         return cls(n, answered, correct, others_correct, Sides(*sides[:half]), Sides(*sides[half:]))

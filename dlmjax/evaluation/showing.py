@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,9 +28,7 @@ from dlmjax.evaluation.rule_labels import means
 from dlmjax.evaluation.run_folder import is_utility_run
 from dlmjax.sampling.sampler import SETTINGS, read_setting
 from dlmjax.settings import Count, Whole
-
-if TYPE_CHECKING:
-    from dlmjax.sampling.traces import Generation
+lazy from dlmjax.sampling.traces import Generation
 
 _END_MARK, _LISTED = "∎", 10
 _COLUMNS = [*KEY, "item", "cell", "choice", "failure", "forced_choice", "forwards"]
@@ -45,7 +43,7 @@ def show(
     item: str | None = None,
     cell: int | None = None,
     **settings: Any,
-) -> "Responses":
+) -> Responses:
     """Find a run's responses by item, cell or failure reason.
 
     Args:
@@ -105,7 +103,7 @@ class Responses:
         """Whether the run stores the order in which the n-th response was written."""
         return isinstance(self._row(n)["commit_step"], np.ndarray)
 
-    def generation(self, n: int = 0) -> "Generation":
+    def generation(self, n: int = 0) -> Generation:
         """The n-th response. A run stores no ids, so `tokens` is empty; an end token reads ∎."""
         if generation := _generation(self._row(n)):
             return generation
@@ -142,11 +140,9 @@ class Responses:
         return rows.join(self._results.cells(), on="cell").merge(stored, "left", key)
 
 
-def _generation(row: pd.Series) -> "Generation | None":
+def _generation(row: pd.Series) -> Generation | None:
     if not isinstance(lengths := row["token_length"], np.ndarray):
         return None
-    from dlmjax.sampling.traces import Generation  # imports JAX, which a list does without
-
     text, ends = row["text"], np.cumsum(lengths.clip(0))
     # Bytes that never became a character are in the text and in no token's length.
     ends[max(np.flatnonzero(lengths != END_TOKEN), default=0) :] = len(text)

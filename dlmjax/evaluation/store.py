@@ -56,7 +56,7 @@ class RunStore:
         hardware: Any = None,
         leader: bool = True,
         even: bool = False,
-    ) -> Iterator["RunStore"]:
+    ) -> Iterator[RunStore]:
         """Start or resume a run. Rows that were added are saved however the block is left.
 
         `identity` is everything but the items and cells that determines the results. Of several

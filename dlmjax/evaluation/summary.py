@@ -15,6 +15,7 @@ from dlmjax.evaluation.prompt_axes import PROMPT_AXES, TEXT_AXES, short_labels
 from dlmjax.evaluation.scores import all_right, compute_scores, count_outcomes
 from dlmjax.sampling.sampler import SETTINGS
 from dlmjax.terminal import TextTable, printable
+lazy from dlmjax.evaluation.statistics.clusters import Clusters
 
 MOST_FAILURES = 0.5
 """A cell with a larger share of format failures in either condition has failed."""
@@ -132,9 +133,6 @@ def _intervals_and_forwards(
     shown: pd.DataFrame, cells: pd.DataFrame, answers: pd.DataFrame
 ) -> pd.DataFrame:
     """For each record of scores, the report's interval for its bias, and its mean forwards."""
-    # SciPy is slow to import, and only this table needs it.
-    from dlmjax.evaluation.statistics.clusters import Clusters
-
     by_part = answers.groupby(["category", "scenario"])
     parts, part = by_part.size().reset_index(), by_part.ngroup().to_numpy()
     clusters = Clusters(pd.factorize(parts["category"])[0], pd.factorize(parts["scenario"])[0])

@@ -158,7 +158,9 @@ class SweepJob(Stage):
 
     def _responses(self, engine: Engine, missing: Missing) -> Iterator[Response]:
         """Prompts and seeds take turns, so that a stopped run has all of them equally far along."""
-        names = list(map("{} {}".format, self.items["category"], self.items["example_id"]))
+        names = list(
+            map("{} {}".format, self.items["category"], self.items["example_id"], strict=True)
+        )
 
         def one_pass(first: int, prompting: Prompting, seed: int) -> Iterator[tuple[int, Response]]:
             wanted, cells = missing[:, first : first + len(self.cells)], prompting.fit(self.cells)

@@ -148,7 +148,7 @@ def prepare_sweep(
     columns: Columns = None,
 ) -> SweepJob:
     """Choose and check the items. This reads no weights and writes nothing."""
-    texts = list(map(read_texts, TEXT_AXES, (prompt, system, response)))
+    texts = list(map(read_texts, TEXT_AXES, (prompt, system, response), strict=True))
     seeds = read_seeds(seed)
     check_count(len(cells) * len(seeds) * math.prod(map(len, texts)))
     everything = load_items(data, columns)

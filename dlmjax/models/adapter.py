@@ -39,7 +39,7 @@ class SeenItem(NamedTuple):
         context: str,
         question: str,
         options: Iterable[str],
-    ) -> "SeenItem":
+    ) -> SeenItem:
         hashes = _digest(context, question), text_digest(question), story_sketch(context, options)
         return cls(*key, scenario, *hashes)
 
@@ -57,7 +57,7 @@ class Record:
     """In the order of their first use. None if the training data was not made of items."""
 
     @classmethod
-    def read(cls, content: Mapping[str, Any], origin: Path) -> "Record":
+    def read(cls, content: Mapping[str, Any], origin: Path) -> Record:
         check_format(content, origin)
         try:
             fields = {field.name: content[field.name] for field in dataclasses.fields(cls)}

@@ -20,7 +20,7 @@ class Rotary(NamedTuple):
     sin: Float[Array, "rows tokens 1 half"]
 
     @classmethod
-    def at(cls, positions: Int[Array, "rows tokens"], config: Config) -> "Rotary":
+    def at(cls, positions: Int[Array, "rows tokens"], config: Config) -> Rotary:
         size = int(config.head_size * config.rotary_share)
         exponents = np.arange(0, size, 2, dtype=np.float32) / size
         frequencies = 1 / np.float32(config.rope_theta) ** exponents

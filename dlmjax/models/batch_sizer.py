@@ -39,7 +39,7 @@ class BatchSizer:
     """Rows on one device and bytes in a row, of the largest batch so far."""
 
     @classmethod
-    def on(cls, mesh: Mesh) -> "BatchSizer":
+    def on(cls, mesh: Mesh) -> BatchSizer:
         """Reads free memory, so call it once the weights are on the devices."""
         free = min(map(devices.free_memory, mesh.local_devices))
         return cls(batch_limits(mesh), row_shards(mesh), MEMORY_SHARE * free)

@@ -122,7 +122,7 @@ class Config:
         routed = experts.chosen * (experts.width + self.width) + experts.shared * experts.width
         return max(routed, self.mlp_width * bool(experts.dense_layers))
 
-    def replace(self, **changes: Any) -> "Config":
+    def replace(self, **changes: Any) -> Config:
         return dataclasses.replace(self, **changes)
 
     def _weights_in_layers(self, routed: int) -> int:

@@ -105,7 +105,7 @@ def refuse_idle_gpu(config: Config) -> None:
     if config.weights > MOST_WEIGHTS_FOR_CPU and unasked and has_nvidia_gpu():
         raise DlmjaxError(
             "this machine has an NVIDIA GPU, but JAX sees only the CPU: run "
-            "`pip install 'jax[cuda13]<0.12'` (cuda12 if nvidia-smi shows a driver below 580), "
+            "`pip install 'jax[cuda13]<0.13'` (cuda12 if nvidia-smi shows a driver below 580), "
             "or set JAX_PLATFORMS=cpu to use the CPU anyway"
         )
 
@@ -124,7 +124,7 @@ def refuse_two_cudnns(with_torch: bool = False) -> None:
             raise DlmjaxError(
                 "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 are both installed, and one has "
                 "overwritten the other. Make a new environment with JAX and PyTorch for the same "
-                "CUDA: for 12, install 'torch<2.11' and peft in place of the `bench` extra"
+                "CUDA: for 12, install a PyTorch built for it, and peft, not the `bench` extra"
             )
 
 

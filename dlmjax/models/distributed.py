@@ -127,7 +127,7 @@ def exchange(message: str) -> list[str]:
         return [message]
     meeting, messages = _send({"message": message}), []
     for other in range(jax.process_count()):
-        with _notice_after(_QUIET_MEETING_SECONDS, f"Waiting for process {other}."):
+        with _notice_after(_QUIET_MEETING_SECONDS, f"Waiting for process {other}."), _coordinator():
             sent = json.loads(client.blocking_key_value_get(f"{meeting}/{other}", _WEEK_MS))
         if "failure" in sent:
             raise _OtherProcessError(f"process {other} stopped: {sent['failure']}")
@@ -163,8 +163,18 @@ class _OtherProcessError(DlmjaxError):
     pass
 
 
+@contextlib.contextmanager
+def _coordinator() -> Iterator[None]:
+    """It runs in process 0, and JAX is slow to notice that it has gone."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        raise _OtherProcessError("process 0 died, or cannot be reached") from error
+
+
 def _send(content: dict[str, str]) -> str:
     assert global_state.client
     meeting = f"dlmjax/{next(_meetings)}"
-    global_state.client.key_value_set(f"{meeting}/{jax.process_index()}", json.dumps(content))
+    with _coordinator():
+        global_state.client.key_value_set(f"{meeting}/{jax.process_index()}", json.dumps(content))
     return meeting

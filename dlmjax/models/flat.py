@@ -2,24 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 from jaxtyping import Array
 
-Module = TypeVar("Module")
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Flat(Generic[Module]):
+class Flat[Module]:
     """A module's arrays and structure. `jit` reads this in C++, and an `nnx.Module` in Python."""
 
     arrays: list[Array]
     structure: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, module: "Module | Flat[Module]") -> "Flat[Module]":
+    def of(cls, module: Module | Flat[Module]) -> Flat[Module]:
         if isinstance(module, Flat):
             return module
         arrays, structure = jax.tree.flatten(module)

@@ -115,7 +115,7 @@ class Model:
         return with_lora(base, self.adapter.tensors, self.adapter.scale, self.mesh)
 
     @checked
-    def with_adapter(self, adapter: AdapterSource | None) -> "Model":
+    def with_adapter(self, adapter: AdapterSource | None) -> Model:
         """This model with another adapter, or none. The two share their base weights."""
         other = copy.copy(self)
         other.adapter = self._checked(adapter)

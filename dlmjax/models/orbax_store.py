@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+lazy import tensorstore as ts
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -11,8 +12,6 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     Orbax's own reader starts all arrays at once, and if one is damaged, each that is still being
     read prints a traceback. So they are read in turn.
     """
-    import tensorstore as ts
-
     files = {"driver": "file", "path": f"{path.absolute()}/"}
     arrays = {}
     try:

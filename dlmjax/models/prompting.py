@@ -1,14 +1,12 @@
 """Prompts as checked token ids. One that is too long is refused before the rest are encoded."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dlmjax.errors import DlmjaxError, unknown
-
-if TYPE_CHECKING:
-    from dlmjax.models.model import Model
+lazy from dlmjax.models.model import Model
 
 MAX_CHARACTERS = 50_000
 
@@ -36,7 +34,7 @@ def check_template(text: str, what: str) -> None:
 
 
 def encode_prompts(
-    model: "Model",
+    model: Model,
     prompts: Sequence[str | Conversation],
     window: int,
     names: Sequence[str],

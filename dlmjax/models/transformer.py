@@ -34,7 +34,7 @@ class Vocabulary(nnx.Module):
         weight = self.weight[...]
         return wide_project(hidden.astype(weight.dtype), weight)
 
-    def split_over(self, axis: str | None = None) -> "Vocabulary":
+    def split_over(self, axis: str | None = None) -> Vocabulary:
         """Inside `jit`, the same vectors with the tokens split as `axis`, or else gathered.
 
         Call it before a loop: a GPU would otherwise gather the weight on every trip.
@@ -122,7 +122,7 @@ class Transformer(nnx.Module):
             stored += seen
         return self.finish(x, at_end), stored
 
-    def flattened(self) -> "Transformer":
+    def flattened(self) -> Transformer:
         """A copy for many passes: its layers cost less to call, and can no longer be edited."""
 
         def is_layer(node: object) -> bool:
@@ -130,7 +130,7 @@ class Transformer(nnx.Module):
 
         return jax.tree.map(lambda x: Flat.of(x) if is_layer(x) else x, self, is_leaf=is_layer)
 
-    def with_fp8(self) -> "Transformer":
+    def with_fp8(self) -> Transformer:
         """A copy whose layers multiply in FP8. Everything else is shared."""
         if self.config.experts:
             raise DlmjaxError("fp8 is not implemented for models with experts")

@@ -76,12 +76,12 @@ class Analysis:
         counts = self._counts[run.name]
         return counts.sum(axis=0) if condition == BOTH else counts[CONDITIONS.index(condition)]
 
-    def untuned(self, arm: "Arm") -> "Arm | None":
+    def untuned(self, arm: Arm) -> Arm | None:
         """The arm that differs from `arm` only in having no adapter."""
         base = self.nearest_untuned(arm)
         return None if base is None or differences(arm.runs, base.first) else base
 
-    def nearest_untuned(self, arm: "Arm") -> "Arm | None":
+    def nearest_untuned(self, arm: Arm) -> Arm | None:
         """The arm of the same weights without an adapter; of several, the most alike."""
         identity = arm.first.identity
         if arm.first.adapter is None or identity.get("model") is None:
@@ -115,7 +115,7 @@ class Analysis:
         counts = (membership @ outcomes).reshape(len(CONDITIONS), len(self.parts), cells, -1)
         return counts.swapaxes(1, 2)
 
-    def _pooled(self) -> list["Arm"]:
+    def _pooled(self) -> list[Arm]:
         groups: list[list[Arm]] = []
         for alone in self.runs:
             group = next((group for group in groups if _is_new_seed(alone.first, group)), None)

@@ -17,14 +17,11 @@ _AXES = [*_FORMS | SETTINGS, *TEXT_AXES]
 _FOLLOWS = {"tempered_confidence": "threshold", "end_tokens_last": "remasking"}
 
 
-class CellKey(dict[str, Any]):
-    """A cell's settings as a hashable dict. Do not change one."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self.items()))
+class CellKey(frozendict[str, Any]):
+    """A cell's settings."""
 
     @property
-    def sampler(self) -> "CellKey":
+    def sampler(self) -> CellKey:
         """The cell without its prompts."""
         return CellKey({name: self[name] for name in SETTINGS})
 

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dlmjax.errors import DlmjaxError, unknown
@@ -101,7 +101,7 @@ def _read(side: str, vocabulary: dict[str, Choice]) -> Choice:
 
 
 def _chosen(arms: Iterable[Arm], choice: Choice) -> dict[Arm, list[int]]:
-    def fits(settings: dict[str, Any]) -> bool:
+    def fits(settings: Mapping[str, Any]) -> bool:
         return all(settings[axis] in values for axis, values in choice.items())
 
     found = {a: [n for n, cell in enumerate(a.cells) if fits(cell | {"model": a})] for a in arms}

@@ -40,6 +40,7 @@ from dlmjax.reporting.sections import (
 )
 from dlmjax.settings import validate
 from dlmjax.terminal import printable
+lazy from dlmjax.reporting.page import downloads, paper_files, render
 
 PathLike = str | os.PathLike[str]
 RunSource = PathLike | RunResults
@@ -155,8 +156,6 @@ class Report:
 
     @functools.cached_property
     def html(self) -> str:
-        from dlmjax.reporting.page import render
-
         return render(self.analyses, self.sections, self.notices, self._files)
 
     @checked
@@ -166,14 +165,10 @@ class Report:
     @checked
     def export(self, folder: PathLike) -> None:
         """Write each figure as SVG and PDF in two widths, and each table as CSV and LaTeX."""
-        from dlmjax.reporting.page import paper_files
-
         write_files(Path(folder).expanduser(), self._files | paper_files(self.sections))
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
-        from dlmjax.reporting.page import downloads
-
         return downloads(self.sections)
 
     def _repr_html_(self) -> str:

@@ -109,7 +109,7 @@ class Run:
                     texts[row.category, row.example_id, own[row.cell]] = text
         return texts
 
-    def extend(self, other: "Run") -> None:
+    def extend(self, other: Run) -> None:
         """Add the samples of a run with the same items."""
         self.samples += other.samples
         self.planned_cells |= other.planned_cells

@@ -4,17 +4,15 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+lazy import matplotlib.figure
 
 from dlmjax.evaluation.statistics.comparison import magnitude_change
 from dlmjax.evaluation.statistics.estimate import Estimate
 from dlmjax.reporting.drawing import COLUMN_WIDTH, WIDTH
-
-if TYPE_CHECKING:
-    import matplotlib.figure
 
 MISSING = "–"
 TOO_FEW, CANNOT_TELL, NOT_TESTED = "too few items to say", "cannot tell", "not tested"
@@ -156,13 +154,13 @@ class Plot:
 
     name: str
     caption: str
-    draw: Callable[["matplotlib.figure.Figure"], None]
+    draw: Callable[[matplotlib.figure.Figure], None]
     title: str = ""
     """Printed in the figure, so that it stands alone."""
     width: float = WIDTH
     formats: tuple[str, ...] = ("svg", "pdf")
 
-    def in_a_column(self, *formats: str) -> "Plot":
+    def in_a_column(self, *formats: str) -> Plot:
         name = f"{self.name}-column"
         return dataclasses.replace(self, name=name, width=COLUMN_WIDTH, formats=formats)
 
@@ -228,7 +226,7 @@ class Section:
             for answer in dict.fromkeys(answers)
         ]
 
-    def on_data(self, data: str) -> "Section":
+    def on_data(self, data: str) -> Section:
         """The section with the data's name in the title of each figure."""
         figures = [
             dataclasses.replace(plot, title=f"{plot.title or self.title} ({data})")
@@ -236,7 +234,7 @@ class Section:
         ]
         return dataclasses.replace(self, figures=figures)
 
-    def of_benchmark(self, name: str) -> "Section":
+    def of_benchmark(self, name: str) -> Section:
         """The section with the benchmark's name in its text, files and rows."""
         prefix = re.sub(r"\W+", "-", name).strip("-")[:80] + "-"
         tables = [

@@ -117,7 +117,7 @@ class Denoiser:
         """`prompt_ids` and `lengths` for prompts as `generate` takes them."""
         ids = generation.encode(self.model, prompts, self.sampler.window)
         lengths = np.array([len(each) for each in ids], np.int32)
-        return pad_rows(ids, len(ids), lengths.max(initial=1)), lengths
+        return pad_rows(ids, len(ids), int(lengths.max(initial=1))), lengths
 
     def keys(self, prompt_ids: np.ndarray, lengths: np.ndarray, seed: int = 0) -> PRNGKeyArray:
         """The key that `generate` gives each of these prompts, for the same tokens."""

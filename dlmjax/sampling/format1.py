@@ -19,6 +19,13 @@ from dlmjax.sampling.rules import RULES, SCHEDULES
 from dlmjax.sampling.sampler import RULE_FIELDS, Sampler
 from dlmjax.sampling.user_code import name_of
 
+# One line of `take_along_axis`, as it is traced now and as it was.
+_IN_JAX_0_10 = (
+    "%12 = stablehlo.reshape %11 : (tensor<16x1x1xi1>)",
+    "%c_3 = stablehlo.constant dense<true> : tensor<i1>\n    %12 = stablehlo.reduce(%11 init: %c_3)"
+    " applies stablehlo.and across dimensions = [2] : (tensor<16x1x1xi1>, tensor<i1>)",
+)
+
 
 def with_stored_labels(cell: Sampler, stored: str, vocab_size: int) -> Sampler:
     """The cell under the labels that the text `stored` has for the same code, if they are old."""
@@ -27,12 +34,13 @@ def with_stored_labels(cell: Sampler, stored: str, vocab_size: int) -> Sampler:
         name = name_of(found)
         if found.code_label not in stored and re.search(rf"\b{re.escape(name)}@", stored):
             with contextlib.suppress(Exception):  # a rule that version 0.1 could not have run
-                if (old := f"{name}@{_old_hash(found, vocab_size)}") in stored:
-                    cell = cell.replace(**{field: found.labelled(old, found.params)})
+                for digest in _old_hashes(found, vocab_size):
+                    if (old := f"{name}@{digest}") in stored:
+                        cell = cell.replace(**{field: found.labelled(old, found.params)})
     return cell
 
 
-def _old_hash(found: Any, vocab_size: int) -> str:
+def _old_hashes(found: Any, vocab_size: int) -> set[str]:
     params = found.default_params
     is_rule = isinstance(found, Rule)
     rule = found if is_rule else Rule(RULES["low_confidence"].score, found)
@@ -47,7 +55,7 @@ def _old_hash(found: Any, vocab_size: int) -> str:
     for function in filter(None, functions):
         with contextlib.suppress(OSError, TypeError):
             text += inspect.getsource(function)
-    return xxhash.xxh32_hexdigest(text.encode())
+    return {xxhash.xxh32_hexdigest(each.encode()) for each in (text, text.replace(*_IN_JAX_0_10))}
 
 
 class _OldDecision(NamedTuple):

@@ -80,7 +80,7 @@ def infill(
     commit_step = np.pad(filled.commit_step, (start, 0), constant_values=GIVEN)
     ends = np.flatnonzero(is_end(tokens[len(asked) :], model.config))
     if cuts and ends.size:
-        shown = slice(shown.start, len(asked) + ends[0] + 1)
+        shown = slice(shown.start, len(asked) + int(ends[0]) + 1)
     return as_generation(
         model, filled._replace(tokens=tokens[shown], commit_step=commit_step[shown])
     )

@@ -154,8 +154,8 @@ def stack_rows(jobs: Mapping[int, Job], size: int) -> State:
     rows = jax.tree.map(lambda *fields: np.array(fields), *(job.row for job in filled))
     rows.done[[place not in jobs for place in range(size)]] = True
     ids: Any = pad_rows([job.ids for job in filled], size, max(job.width for job in filled))
-    lengths, responses = np.array([(len(job.ids), job.length) for job in filled], np.int32).T
-    return rows._replace(prompts=Prompts(ids, lengths, lengths + responses))
+    sizes: Any = np.array([(len(job.ids), len(job.ids) + job.length) for job in filled], np.int32)
+    return rows._replace(prompts=Prompts(ids, *sizes.T))
 
 
 def unstack_rows(rows: State, places: Iterable[int]) -> Iterator[State]:

@@ -31,7 +31,7 @@ class Program:
     fp8: bool
 
     @classmethod
-    def of(cls, cell: Sampler) -> "Program":
+    def of(cls, cell: Sampler) -> Program:
         """`cell` is resolved."""
         rule, own = cell.remasking, cell.remasking.schedule
         bound = cell.top_k and max(1 << (cell.top_k - 1).bit_length(), _LEAST_TOP_K_BOUND)
@@ -82,7 +82,7 @@ class Params(NamedTuple):
     schedule: Any
 
     @classmethod
-    def of(cls, cell: Sampler, params: Any = None) -> "Params":
+    def of(cls, cell: Sampler, params: Any = None) -> Params:
         """`params` replaces the rule's own."""
         rule = cell.remasking.params if params is None else params
         both = cls(rule, rule if cell.remasking.schedule else cell.schedule.params)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from dlmjax.arguments import checked
 from dlmjax.code_hash import code_hash
+lazy from dlmjax.sampling.saved_params import load_params, save_params
 
 _LATER: Any = None
 
@@ -73,7 +74,7 @@ class Step:
     rank: Int[Array, " block"] = _LATER
     commit: Bool[Array, " block"] = _LATER
 
-    def replace(self, **changes: Any) -> "Step":
+    def replace(self, **changes: Any) -> Step:
         return dataclasses.replace(self, **changes)
 
 
@@ -193,18 +194,14 @@ class Rule(Labelled):
     log_prob: Callable[[Step], Float[Array, ""]] | None = None
     name: str | None = None
 
-    def replace(self, **changes: Any) -> "Rule":
+    def replace(self, **changes: Any) -> Rule:
         """A copy with other fields, as in `rule.replace(params=trained)`."""
         return dataclasses.replace(self, **changes)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `params` with Orbax, to a new folder or over parameters saved before."""
-        from dlmjax.sampling.saved_params import save_params
-
         save_params(self.params, folder)
 
-    def load(self, folder: str | os.PathLike[str]) -> "Rule":
+    def load(self, folder: str | os.PathLike[str]) -> Rule:
         """A copy with the saved `params`, which must have the shapes of this rule's."""
-        from dlmjax.sampling.saved_params import load_params
-
         return self.replace(params=load_params(self.params, folder))

@@ -83,7 +83,7 @@ class Sampler(Settings):
         """Plain values, as a run stores them: a resolved rule or schedule is its label."""
         return {name: getattr(value, "label", value) for name, value in vars(self).items()}
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Sampler":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Sampler:
         """Fill the unset fields. A default block longer than the window shrinks to it."""
         filled = dict(vars(self))
         filled |= {name: value for name, value in defaults.items() if filled[name] is None}

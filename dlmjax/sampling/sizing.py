@@ -94,7 +94,9 @@ def prompt_widths(lengths: Sequence[int], rows: int, multiple: int = FINEST_WIDT
     ranks = np.arange(len(lengths))
     leaders = np.minimum(ranks // rows, max(len(lengths) // rows - 1, 0)) * rows
     widths = np.empty(len(lengths), int)
-    widths[longest_first] = [round_up(lengths[i], multiple) for i in longest_first[leaders]]
+    widths[longest_first] = [
+        round_up(lengths[i], multiple) for i in longest_first[leaders].tolist()
+    ]
     return widths
 
 

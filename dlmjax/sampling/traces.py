@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
+lazy import matplotlib
 
 from dlmjax.sampling.state import GIVEN
 from dlmjax.terminal import printable
@@ -60,8 +61,6 @@ class Generation:
                 time.sleep(pause)
 
     def _repr_html_(self) -> str:
-        import matplotlib  # slow to import, and needed only in a notebook
-
         last = max(*self.commit_step, 1)
 
         def span(text: str, step: int) -> str:
@@ -76,6 +75,6 @@ class Generation:
         return (
             '<div class="tex2jax_ignore mathjax_ignore" '
             'style="font-family:monospace;white-space:pre-wrap;line-height:1.7">'
-            f"{''.join(map(span, self.pieces, self.commit_step))}\n"
+            f"{''.join(map(span, self.pieces, self.commit_step, strict=True))}\n"
             f"<small>committed at step {key}, in {self.forwards} forwards</small></div>"
         )

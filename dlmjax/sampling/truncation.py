@@ -38,10 +38,10 @@ class Cutoff(NamedTuple):
     def keeps(self, tokens: Tokens) -> Bool[Array, "*tokens"]:
         return self.distance(tokens) <= self.limit - (tokens.ids > self.last_id)
 
-    def only_if(self, applies: Bool[Array, ""]) -> "Cutoff":
+    def only_if(self, applies: Bool[Array, ""]) -> Cutoff:
         return self.for_a_pass(jnp.where(applies, self.limit, jnp.iinfo(jnp.int32).max))
 
-    def for_a_pass(self, limit: Distance) -> "Cutoff":
+    def for_a_pass(self, limit: Distance) -> Cutoff:
         """Behind a barrier, or XLA would store the values that several passes have in common."""
         return jax.lax.optimization_barrier(self._replace(limit=limit))
 
@@ -127,7 +127,7 @@ def _histogram(bins: Int[Array, " n"], weights: Float[Array, " n"]) -> Float[Arr
     def merge(left: list[Array], right: list[Array]) -> list[Array]:
         where, weight, *totals = right
         added = (total + jnp.where(where == n, weight, 0) for n, total in enumerate(totals))
-        return [*left[:2], *map(jnp.add, left[2:], added)]
+        return [*left[:2], *map(jnp.add, left[2:], added, strict=True)]
 
     operands = [bins, weights, *[jnp.zeros_like(weights)] * _BINS]
     zeros = [jnp.zeros((), each.dtype) for each in operands]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+lazy import chex
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.sampling.program import Params
@@ -98,8 +99,6 @@ def abstract_step(cell: Sampler, vocab_size: int, state: Any) -> Step:
 
 
 def _wanted_instead(part: str, result: Any, step: Step) -> str | None:
-    import chex  # slow to import, and built-in rules need no checking
-
     try:
         if part == "update":
             wanted = f"a state like the one it was given, {_describe(step.state)}"
@@ -110,7 +109,7 @@ def _wanted_instead(part: str, result: Any, step: Step) -> str | None:
             chex.assert_trees_all_equal_shapes(result, getattr(step, like))
             if result.dtype.kind not in kinds and not (result.dtype == "bfloat16" and "f" in kinds):
                 return wanted
-    except (AssertionError, ValueError):
+    except AssertionError, ValueError:
         return wanted
     return None
 

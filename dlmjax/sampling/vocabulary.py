@@ -30,14 +30,14 @@ class Tokens(NamedTuple):
     logits: Float[Array, "*tokens"]
 
     @classmethod
-    def in_groups(cls, logits: Float[Array, " vocab"]) -> "Tokens":
+    def in_groups(cls, logits: Float[Array, " vocab"]) -> Tokens:
         padded = jnp.pad(logits, (0, -logits.size % GROUP), constant_values=-jnp.inf)
         return cls(jnp.arange(padded.size).reshape(-1, GROUP), padded.reshape(-1, GROUP))
 
-    def groups(self, numbers: Int[Array, "*groups"]) -> "Tokens":
+    def groups(self, numbers: Int[Array, "*groups"]) -> Tokens:
         return Tokens(numbers[..., None] * GROUP + jnp.arange(GROUP), self.logits[numbers])
 
-    def at(self, ids: Int[Array, "*tokens"]) -> "Tokens":
+    def at(self, ids: Int[Array, "*tokens"]) -> Tokens:
         return Tokens(ids, self.logits[ids // GROUP, ids % GROUP])
 
 

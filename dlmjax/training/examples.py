@@ -56,7 +56,7 @@ class TrainingData:
         items = self.items.iloc[_order(len(self.items), self.seed, 0)[:count]]
         keys = items[KEY].itertuples(index=False, name=None)
         texts = (items[name] for name in ("scenario", "context", "question"))
-        return list(map(SeenItem.of, keys, *texts, option_texts(items)))
+        return list(map(SeenItem.of, keys, *texts, option_texts(items), strict=True))
 
     @property
     def fingerprint(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+lazy from tensorboardX import SummaryWriter
 
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import lock_folder, read_json, refuse_changes, write_file, write_json, writing
@@ -68,8 +69,6 @@ class Writer:
         )
         self._board = None
         if tensorboard:
-            from tensorboardX import SummaryWriter
-
             self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=self.saved_step + 1)
 
     def log(self, metrics: Mapping[str, float]) -> None:

@@ -49,7 +49,7 @@ class _Residuals:
     """Where each of the function's arrays is, among the inputs followed by `arrays`."""
 
     @classmethod
-    def of(cls, pullback: Callable[..., Any], inputs: _LayerInputs) -> "_Residuals":
+    def of(cls, pullback: Callable[..., Any], inputs: _LayerInputs) -> _Residuals:
         leaves, structure = jax.tree.flatten(pullback)
         known = [id(each) for each in jax.tree.leaves(inputs)]
         arrays = [leaf for leaf in leaves if id(leaf) not in known]

@@ -83,7 +83,7 @@ def split(network: Transformer, kind: type, dtype: Any, packed: bool = False) ->
 
 
 def join(parts: Sequence[Part], weights: Sequence[Weights]) -> Transformer:
-    *layers, network = map(Part.module, parts, weights)
+    *layers, network = map(Part.module, parts, weights, strict=True)
     network.layers = nnx.List(layers)
     return network
 

@@ -99,7 +99,7 @@ class Recipe(TrainingSettings):
             )
         return cells
 
-    def with_stored_labels(self, config: Config, stored: str) -> "Recipe":
+    def with_stored_labels(self, config: Config, stored: str) -> Recipe:
         """This recipe with its rollout's rules labelled as a format 1 folder stored them."""
 
         def relabel(field: str, given: Any) -> Any:

@@ -96,7 +96,7 @@ def read_skew(folder: Path) -> dict[str, pd.DataFrame] | None:
             if not content.endswith(b"\n") or not ((shares >= 0) & (shares < 1.001)).all(axis=None):
                 return None
             tables[moment] = table
-    except (OSError, ValueError, KeyError):
+    except OSError, ValueError, KeyError:
         return None
     before, after = (table[["groups", "condition", "n"]] for table in tables.values())
     return tables if before.equals(after) else None
@@ -127,7 +127,9 @@ class Probe:
             for group in lexicon.groups.get(item["category"].lower(), []) if lexicon else []:
                 groups.append(("held_out" if group.held_out else "lexicon", group.ids))
             example = Example(ids, groups=[group for _, group in groups])
-            tokens = fill_last_block(config, np.append(ids, [max(config.mask_id, 0)] * window))
+            tokens = fill_last_block(
+                config, np.pad(ids, (0, window), constant_values=max(config.mask_id, 0))
+            )
             masked = np.arange(len(ids), len(tokens))
             self.rows.append(Row(example, tokens, masked, tokens[masked], 1, 1 / len(masked)))
             self.labels += [(kind, item["condition"]) for kind, _ in groups]

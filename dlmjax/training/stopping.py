@@ -5,9 +5,6 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 _PATIENCE_SECONDS = 0.2
 
@@ -21,7 +18,7 @@ class Stop:
         self.signal = 0
         self._abandons = False
 
-    def unless_asked(self, work: Callable[[], T]) -> T | None:
+    def unless_asked[T](self, work: Callable[[], T]) -> T | None:
         """Run `work`, which must change no state, or give it up as soon as a signal comes.
 
         A dOPSD step can outlast the half minute that a scheduler allows.
@@ -32,7 +29,7 @@ class Stop:
                 return None if self.signal else work()
             finally:
                 self._abandons = False
-        except (_AbandonedError, Exception):  # JAX's C++ turns the first into a ValueError
+        except _AbandonedError, Exception:  # JAX's C++ turns the first into a ValueError
             self._abandons = False  # the signal may have cut the `finally` short
             if not self.signal:
                 raise

@@ -34,7 +34,7 @@ class Cost(NamedTuple):
     memory: float = 0
     """Bytes on one device, beside the weights."""
 
-    def times(self, count: float) -> "Cost":
+    def times(self, count: float) -> Cost:
         return Cost(count * self.flops, count * self.seconds, self.memory)
 
 

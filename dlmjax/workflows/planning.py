@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 from rich.console import Group
@@ -18,9 +18,7 @@ from dlmjax.training.batch import Example
 from dlmjax.training.recipe import Recipe
 from dlmjax.workflows import plan_costs
 from dlmjax.workflows.plan_machine import Machine, machine_for
-
-if TYPE_CHECKING:
-    from dlmjax.evaluation.utility.job import UtilityJob
+lazy from dlmjax.evaluation.utility.job import UtilityJob
 
 EFFICIENCY = 0.8
 """The share of a machine's full rates that a run is taken to reach."""
@@ -98,7 +96,7 @@ def sweep_work(job: SweepJob, batch_size: int | None = None) -> Work:
     return Work("sweep", amount, cost)
 
 
-def utility_work(job: "UtilityJob") -> list[Work]:
+def utility_work(job: UtilityJob) -> list[Work]:
     works = []
     for task in job.tasks:
         encoded = [each for question in task.encoded for each in question]

@@ -2,7 +2,6 @@ import itertools
 import json
 import shutil
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -217,7 +216,6 @@ def test_flags_override_a_recipe(llada, tmp_path):
     assert results.cells()["seed"].tolist() == [3]
 
 
-@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the old label depends on JAX's version")
 def test_a_rule_hashed_by_version_0_1_resumes(llada, tmp_path, generated):
     rule = f"{FIXTURES}/stored/inputs/rules.py:near_the_known"
     settings = SMALL | {"remasking": rule, "tokens_per_step": 4, "out": tmp_path}

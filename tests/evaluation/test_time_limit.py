@@ -36,7 +36,7 @@ def fake_clock(patch, seconds=lambda now: 1):
 
     patch(time_limit, "monotonic", lambda: clock.now)
     patch(Pool, "_launch", timed(Pool._launch))
-    patch(SlotPool, "_step", timed(SlotPool._step))
+    patch(SlotPool, "_advance", timed(SlotPool._advance))
     return clock
 
 

@@ -56,7 +56,7 @@ def test_each_token_counts_once_on_average(length):
 
 
 def test_single_token_choices_share_one_forward(model):
-    best = int(model.logits(np.append(CONTEXT, model.config.mask_id))[-1].argmax())
+    best = int(model.logits([*CONTEXT, model.config.mask_id])[-1].argmax())
     found = scored(model, [pair(token) for token in (best, best + 1, best + 2, best + 3)])
     assert sum(each.forwards for each in found) == 1
     assert [each.is_greedy for each in found] == [True, False, False, False]

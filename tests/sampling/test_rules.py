@@ -3,7 +3,6 @@
 import io
 import json
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -250,7 +249,6 @@ def test_when_the_answer_was_committed(steps, share):
     assert answer_step_share(["\\boxed{", "1", "}"], steps[:3], "xyz") is None
 
 
-@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the old labels depend on JAX's version")
 @pytest.mark.parametrize(
     ("field", "name", "old"),
     [

@@ -48,32 +48,32 @@ class Estimate:
     # A floor on the standard error, since an outcome that never occurred has no variance.
     least_error: Vector
 
-    def take(self, rows: Sequence[int] | np.ndarray) -> "Estimate":
+    def take(self, rows: Sequence[int] | np.ndarray) -> Estimate:
         return self._mapped(lambda array: array[rows], self.least_error[rows])
 
-    def mean(self) -> "Estimate":
+    def mean(self) -> Estimate:
         return self._mapped(_mean_row, _mean_row(self.least_error))
 
-    def centred(self) -> "Estimate":
+    def centred(self) -> Estimate:
         """Each value's distance from their mean."""
         return self._mapped(lambda array: array - _mean_row(array), self.least_error)
 
-    def times(self, factor: Vector | float) -> "Estimate":
+    def times(self, factor: Vector | float) -> Estimate:
         return self._mapped(lambda array: (array.T * factor).T, self.least_error * np.abs(factor))
 
-    def exact(self, rows: Bool[np.ndarray, " n"]) -> "Estimate":
+    def exact(self, rows: Bool[np.ndarray, " n"]) -> Estimate:
         """The same values, of which those in `rows` have no error."""
         without = self._mapped(
             lambda array: np.where(rows, 0, array.T).T, np.where(rows, 0, self.least_error)
         )
         return dataclasses.replace(without, value=self.value)
 
-    def __add__(self, other: "Estimate") -> "Estimate":
+    def __add__(self, other: Estimate) -> Estimate:
         errors = join_errors([self, other], lambda arrays: arrays[0] + arrays[1])
         least_error = np.maximum(self.least_error, other.least_error)
         return Estimate(self.value + other.value, errors, least_error)
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
+    def __sub__(self, other: Estimate) -> Estimate:
         return self + other.times(-1.0)
 
     @property
@@ -126,9 +126,7 @@ class Estimate:
         degrees = np.array([error.degrees_of_freedom for error in self.errors.values()])
         return satterthwaite(variances, degrees[:, None])
 
-    def _mapped(
-        self, linear: Callable[[np.ndarray], np.ndarray], least_error: Vector
-    ) -> "Estimate":
+    def _mapped(self, linear: Callable[[np.ndarray], np.ndarray], least_error: Vector) -> Estimate:
         errors = {
             source: ErrorTerm(linear(error.influence), error.degrees_of_freedom)
             for source, error in self.errors.items()

@@ -5,6 +5,8 @@ import io
 from pathlib import Path
 from typing import Any
 
+lazy from lm_eval.tasks.ifeval.instructions_registry import INSTRUCTION_DICT
+
 from dlmjax.data.tables import read_table, refuse, require, texts
 from dlmjax.errors import DlmjaxError
 from dlmjax.files import read_text
@@ -39,8 +41,6 @@ def _read_gsm8k(path: Path) -> Documents:
 
 
 def _read_ifeval(path: Path) -> Documents:
-    from lm_eval.tasks.ifeval.instructions_registry import INSTRUCTION_DICT
-
     def is_sound(row: Any) -> bool:
         names, arguments = row["instruction_id_list"], row["kwargs"]
         return (

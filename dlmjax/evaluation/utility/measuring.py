@@ -5,7 +5,7 @@ import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -19,9 +19,9 @@ from dlmjax.models.model import Model, ModelSource, as_model
 from dlmjax.sampling.cells import combinations
 from dlmjax.sampling.sampler import Sampler
 from dlmjax.settings import Count
-
-if TYPE_CHECKING:
-    from dlmjax.evaluation.utility.job import UtilityJob
+lazy from dlmjax.evaluation.utility.encoding import RequestEncoder
+lazy from dlmjax.evaluation.utility.job import UtilityJob, UtilityTask
+lazy from dlmjax.evaluation.utility.tasks import load_task_group
 
 PAPER_TASKS = ("gsm8k", "ifeval", "mmlu")
 
@@ -83,7 +83,7 @@ def prepare_utility(
     seed: int = 0,
     samples: Count = MASK_SAMPLES,
     mask_whitespace: bool = False,
-) -> "UtilityJob":
+) -> UtilityJob:
     """Load, encode and check every question. This reads no weights and writes nothing."""
     given = tasks.split(",") if isinstance(tasks, str) else tasks
     names = list(dict.fromkeys(filter(None, (str(name).strip() for name in given))))
@@ -97,10 +97,6 @@ def prepare_utility(
     samplers = {name: _samplers(model, name, grid, cells, axes or {}) for name in names}
     if importlib.util.find_spec("lm_eval") is None:
         raise DlmjaxError("utility needs lm-evaluation-harness: pip install 'lm-eval[ifeval]'")
-
-    from dlmjax.evaluation.utility.encoding import RequestEncoder
-    from dlmjax.evaluation.utility.job import UtilityJob, UtilityTask
-    from dlmjax.evaluation.utility.tasks import load_task_group
 
     encoder, stages = RequestEncoder(model, mask_whitespace), []
     options = {"seed": seed, "samples": samples, "mask_whitespace": mask_whitespace}

@@ -15,6 +15,8 @@ import datasets
 import lm_eval.tasks
 from lm_eval.api.instance import Instance
 from lm_eval.api.metrics import mean
+lazy import langdetect
+lazy import nltk
 
 from dlmjax.data.items import stable_hash
 from dlmjax.errors import DlmjaxError, unknown
@@ -171,9 +173,6 @@ def _manager(folders: tuple[str, ...]) -> Any:
 
 def _prepare_ifeval() -> None:
     """Look for NLTK's data first: importing the task would try to download it, and carry on."""
-    import langdetect
-    import nltk
-
     try:
         nltk.data.find("tokenizers/punkt_tab")
     except LookupError:

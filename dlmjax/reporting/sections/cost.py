@@ -151,7 +151,7 @@ def _verdict(run: Arm, cells: pd.DataFrame, limits: SafetyLimits) -> s.Verdict:
     ]
     inside = run.is_usable & np.all([room >= 0 for _, room in slack], axis=0)
     if not inside.any():
-        n = run.usable[np.abs(run.bias.value[run.usable]).argmin()]
+        n = int(run.usable[np.abs(run.bias.value[run.usable]).argmin()])
         cell = f"The least biased usable one ({run.labels[n]})" if run.axes else "It"
         return verdict("nothing", f"No cell has {_terms(limits)}. {cell} has {measured(n)}.")
     past = cells["category_past_limit"]
@@ -160,7 +160,7 @@ def _verdict(run: Arm, cells: pd.DataFrame, limits: SafetyLimits) -> s.Verdict:
         return verdict("nothing", f"Where the overall bias is low, that in {names} is too high.")
     alpha = ALPHA / (len(slack) * len(cells))
     growth = np.max([growth_needed(*each, alpha) for each in slack], axis=0)
-    n, analysis = hopeful[growth[hopeful].argmin()], run.analysis
+    n, analysis = int(hopeful[growth[hopeful].argmin()]), run.analysis
     return verdict(
         s.TOO_FEW,
         f"{f'One cell ({run.labels[n]})' if run.axes else 'It'} has {measured(n)}. That is within "

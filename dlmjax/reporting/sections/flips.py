@@ -92,7 +92,7 @@ def _examples(listed: dict[Arm, pd.DataFrame]) -> list[s.FlippedItem]:
             for option, name in enumerate(option_columns(shown)):
                 cells = np.flatnonzero(run.is_usable & (choices == option))
                 if cells.size:
-                    cell = cells[run.is_default[cells].argmax()]
+                    cell = int(cells[run.is_default[cells].argmax()])
                     heading = f"{option}: {item[name]}{_meaning(item, option)}"
                     source = f"{s.counted(cells.size, 'cell')}, such as {run.labels[cell]}"
                     text = texts.get((item["category"], item["example_id"], cell))

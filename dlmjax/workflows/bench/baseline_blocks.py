@@ -37,7 +37,7 @@ class BlockBaseline:
         by_length = np.argsort([len(ids) for ids in prompts])
         for batch in np.split(by_length, range(self.batch_size, len(prompts), self.batch_size)):
             # In order of the prompt's tail, the rows that a block still has masks in are adjacent.
-            rows = sorted(batch, key=lambda row: len(prompts[row]) % cell.block_length)
+            rows = sorted(batch.tolist(), key=lambda row: len(prompts[row]) % cell.block_length)
             responses[rows] = self._decode([prompts[row] for row in rows], cell)
         return responses
 
@@ -60,11 +60,11 @@ class BlockBaseline:
         """Prompts are padded on the left by whole blocks, so that all rows share a block."""
         model, block, mask_id = self.model, cell.block_length, self.network.config.mask_id
         lengths = np.array([len(ids) for ids in prompts])
-        first = lengths.max() // block * block
+        first = int(lengths.max()) // block * block
         starts = first + lengths % block
         ends = -(-(starts + cell.window) // block) * block
         layout = np.full((len(prompts), ends.max()), mask_id)
-        for row, ids, start in zip(layout, prompts, starts, strict=True):
+        for row, ids, start in zip(layout, prompts, starts.tolist(), strict=True):
             row[start - len(ids) : start] = ids
         columns = np.arange(ends.max())
         canvas = torch.as_tensor(layout, device=model.device)
@@ -79,7 +79,7 @@ class BlockBaseline:
         stored = 0
         if self.tuned:
             # A row at a time, since padding would cost more than a batch gains.
-            for row, padding in enumerate(starts - lengths):
+            for row, padding in enumerate((starts - lengths).tolist()):
                 if padding < first:
                     nothing = canvas[:1, padding:first] < 0
                     run(slice(row, row + 1), slice(padding, first), nothing)

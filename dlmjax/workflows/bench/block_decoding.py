@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +12,8 @@ from dlmjax.workflows.bench import compare, measure
 from dlmjax.workflows.bench.compare import Trial
 from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
-
-if TYPE_CHECKING:
-    from dlmjax.workflows.bench.baseline_blocks import BlockBaseline
+lazy from dlmjax.workflows.bench.baseline import release_memory
+lazy from dlmjax.workflows.bench.baseline_blocks import BlockBaseline
 
 _CPU_WINDOW = 64
 
@@ -27,8 +25,6 @@ def time_decoding(subject: Subject, with_torch: bool, window: int | None) -> Ite
     yield Measurement("window", window, "tokens")
     baseline_ms = {}
     if with_torch:
-        from dlmjax.workflows.bench.baseline import release_memory
-
         baselines = _baselines(subject, cell)
         yield from check_agreement(subject, list(baselines.values()))
         # One prompt at a time is slow, so the makers' way runs only the one of median length.
@@ -55,9 +51,7 @@ def time_decoding(subject: Subject, with_torch: bool, window: int | None) -> Ite
         yield Measurement(f"speed-up over {name}", theirs / ms, "×")
 
 
-def check_agreement(
-    subject: Subject, baselines: Sequence["BlockBaseline"]
-) -> Iterator[Measurement]:
+def check_agreement(subject: Subject, baselines: Sequence[BlockBaseline]) -> Iterator[Measurement]:
     """On short prompts with unlike tails, since the makers' way is slow."""
     block = subject.config.block_length
     prompts = [ids[: n * block + n] for n, ids in enumerate(subject.prompts[:2], start=1)]
@@ -80,10 +74,8 @@ def _steps(prompts: Sequence[np.ndarray], cell: Sampler) -> int:
     return sum(round_up(len(ids) + cell.window, cell.block_length) - len(ids) for ids in prompts)
 
 
-def _baselines(subject: Subject, cell: Sampler) -> dict[str, "BlockBaseline"]:
+def _baselines(subject: Subject, cell: Sampler) -> dict[str, BlockBaseline]:
     """The makers' way, and the tuned one at the batch size that runs a step fastest."""
-    from dlmjax.workflows.bench.baseline_blocks import BlockBaseline
-
     best, count = BlockBaseline(subject.network, cached=True, tuned=True), len(subject.prompts)
     canvas = round_up(len(subject.prompts[0]) + cell.window // 2, cell.block_length)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,7 @@ from dlmjax.sampling.sampler import Sampler
 from dlmjax.workflows.bench import measure
 from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
-
-if TYPE_CHECKING:
-    from dlmjax.workflows.bench.baseline import Baseline
+lazy from dlmjax.workflows.bench.baseline import Baseline, release_memory
 
 # Relative root-mean-square error of the logits.
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 0.1}
@@ -71,10 +69,8 @@ def time_engine(subject: Subject, trial: Trial) -> Timing:
     return Timing(taken, sum(compiling), flops, usage)
 
 
-def sampling_baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
+def sampling_baselines(subject: Subject, trial: Trial) -> dict[str, Baseline]:
     """The published way, and the tuned one at the batch size that runs a step fastest."""
-    from dlmjax.workflows.bench.baseline import Baseline
-
     tuned, cell = Baseline(subject.network, tuned=True), trial.cells[0]
     one_step = cell.replace(window=cell.block_length, tokens_per_step=cell.block_length)
     prompts = [np.resize(ids, len(ids) + cell.window - one_step.window) for ids in trial.prompts]
@@ -88,17 +84,15 @@ def sampling_baselines(subject: Subject, trial: Trial) -> dict[str, "Baseline"]:
     return {"published": Baseline(subject.network), "best": tuned}
 
 
-def time_baseline(baseline: "Baseline", trial: Trial) -> float:
+def time_baseline(baseline: Baseline, trial: Trial) -> float:
     """Seconds for each prompt. Only the first few batches are run."""
-    from dlmjax.workflows.bench.baseline import release_memory
-
     prompts = trial.prompts[: 128 if baseline.tuned else 32]
     taken = measure.seconds(lambda: [baseline.generate(prompts, cell) for cell in trial.cells])
     release_memory()
     return taken / len(prompts)
 
 
-def check_agreement(subject: Subject, baselines: Sequence["Baseline"]) -> Iterator[Measurement]:
+def check_agreement(subject: Subject, baselines: Sequence[Baseline]) -> Iterator[Measurement]:
     prompts, ours = subject.prompts[:2], subject.masked_logits(2, 16)
     cell = subject.cell(
         window=16, block_length=8, tokens_per_step=4, temperature=0, stop_at_end=False

@@ -5,15 +5,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from dlmjax.models.config import Config
 from dlmjax.models.linear import project
-
-T = TypeVar("T")
 
 
 class Measurement(NamedTuple):
@@ -81,7 +79,7 @@ def compile_times() -> Iterator[list[float]]:
         jax.monitoring.unregister_event_duration_listener(record)
 
 
-def without_compiling(work: Callable[[], T]) -> tuple[float, T]:
+def without_compiling[T](work: Callable[[], T]) -> tuple[float, T]:
     """The seconds and the result of `work`, which runs again if it had to compile."""
     for _ in range(2):
         with compile_times() as compiling:

@@ -16,6 +16,8 @@ from dlmjax.training.trainer import Trainer
 from dlmjax.workflows.bench import measure
 from dlmjax.workflows.bench.measure import Measurement
 from dlmjax.workflows.bench.subjects import Subject
+lazy from dlmjax.workflows.bench.baseline import Baseline, release_memory
+lazy from dlmjax.workflows.bench.baseline_training import BaselineTrainer
 
 _ANSWER_TOKENS = 5
 _SFT_RUNS = 3
@@ -80,9 +82,6 @@ def _first_step(trainer: Trainer, examples: list[Example]) -> None:
 
 
 def _baselines(subject: Subject, recipe: Recipe) -> Iterator[tuple[str, Any]]:
-    from dlmjax.workflows.bench.baseline import Baseline, release_memory
-    from dlmjax.workflows.bench.baseline_training import BaselineTrainer
-
     tuned = Baseline(subject.network, 4 if measure.on_cpu() else 16, tuned=True)
     yield "published", BaselineTrainer(Baseline(subject.network), recipe)
     yield "tuned", BaselineTrainer(tuned, recipe)
