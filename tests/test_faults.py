@@ -229,11 +229,7 @@ def test_one_of_two_processes_stops(job, victim, fault, uninterrupted, tmp_path)
     status, log = both[1 - victim].wait()
     print(f"the other ended {time.monotonic() - since:.0f} s later, with status {status}")
     assert status in (1, -signal.SIGABRT), log
-    cause = (
-        f"process {victim} stopped: its disk"
-        if fault == "error"
-        else "(task|process.*) (have )?died"
-    )
+    cause = f"process {victim} stopped: its disk" if fault == "error" else "(task|process 0) died"
     assert re.search(cause, log), log
     before = saved_work(out)
     assert before

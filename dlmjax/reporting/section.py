@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-lazy import matplotlib.figure
 
 from dlmjax.evaluation.statistics.comparison import magnitude_change
 from dlmjax.evaluation.statistics.estimate import Estimate
@@ -154,7 +153,7 @@ class Plot:
 
     name: str
     caption: str
-    draw: Callable[[matplotlib.figure.Figure], None]
+    draw: Callable[[Any], None]
     title: str = ""
     """Printed in the figure, so that it stands alone."""
     width: float = WIDTH
