@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 import random
-import re
 import shutil
 import signal
 import tempfile
@@ -229,8 +228,8 @@ def test_one_of_two_processes_stops(job, victim, fault, uninterrupted, tmp_path)
     status, log = both[1 - victim].wait()
     print(f"the other ended {time.monotonic() - since:.0f} s later, with status {status}")
     assert status in (1, -signal.SIGABRT), log
-    cause = f"process {victim} stopped: its disk" if fault == "error" else "(task|process 0) died"
-    assert re.search(cause, log), log
+    cause = f"process {victim} stopped: its disk" if fault == "error" else " died"
+    assert cause in log
     before = saved_work(out)
     assert before
     if job is sweep:

@@ -70,7 +70,7 @@ def test_it_ends_in_time_with_an_even_sample_and_resumes(tiny_model, tmp_path, m
     assert len(saved_work(results.folder)) == 4 * 48
 
 
-@pytest.mark.parametrize(("kind", "slows_at"), [("llada", 30), ("causal", 90)])
+@pytest.mark.parametrize(("kind", "slows_at"), [("llada", 30), ("causal", 22)])
 def test_a_round_that_is_cut_short_is_kept_but_not_scored(
     tiny_model, causal_model, tmp_path, monkeypatch, kind, slows_at
 ):
