@@ -56,7 +56,7 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
 def _inside(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
-    if isinstance(value, dict):
+    if isinstance(value, dict | frozendict):
         return list(value.items())
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_consts, value.co_names]
@@ -71,6 +71,7 @@ def _inside(value: Any) -> list[Any]:
         return [value.__wrapped__]
     if inspect.isclass(value) and _is_users(value.__module__):
         members = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("_")}
+        members.pop("__annotate_func__", None)  # it refers to the class's place in its file
         return [members, value.__bases__]
     if _is_users(type(value).__module__) or isinstance(value, _NAMESPACES):
         return [type(value), getattr(value, "__dict__", {})]
@@ -81,9 +82,14 @@ def _inside(value: Any) -> list[Any]:
 def _globals(function: types.FunctionType) -> list[Any]:
     """The global values that its code names, also as attributes of the user's modules."""
     names = list(_names(function.__code__))
-    found = [function.__globals__[name] for name in names if name in function.__globals__]
+
+    def named_in(scope: dict[str, Any]) -> list[Any]:
+        values = [scope[name] for name in names if name in scope]
+        return [x.resolve() if isinstance(x, types.LazyImportType) else x for x in values]
+
+    found = named_in(function.__globals__)
     modules = [vars(each) for each in found if inspect.ismodule(each) and _is_users(each.__name__)]
-    return found + [module[name] for module in modules for name in names if name in module]
+    return found + [*named_in(module) for module in modules]
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

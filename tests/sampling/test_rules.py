@@ -2,6 +2,8 @@
 
 import io
 import json
+import sys
+import types
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,7 @@ from dlmjax import DlmjaxError, Generation, Rule, Sampler, Schedule
 from dlmjax.evaluation.answers import answer_step_share
 from dlmjax.sampling.format1 import with_stored_labels
 from dlmjax.sampling.generation import resolve_for
+from dlmjax.sampling.naming import read_rule
 from dlmjax.sampling.rules import RULES, SCHEDULES
 
 BASE = Sampler(window=64, block_length=8, tokens_per_step=2)
@@ -96,6 +99,23 @@ def test_functions_that_differ_only_in_what_they_refer_to_are_told_apart():
     assert run(confident(0.9), steps=4, remasking=along).commit_step[0].tolist() == [3, 2, 1, 0]
     direction[0] = -1
     assert run(confident(0.9), steps=4, remasking=along).commit_step[0].tolist() == [0, 1, 2, 3]
+
+
+def test_the_hash_ignores_where_a_class_is_and_follows_lazy_imports(tmp_path, monkeypatch):
+    source = (
+        "lazy from own_weights import WEIGHT\n"
+        "class Tilt:\n"
+        "    tilt: float = 1.0\n"
+        "    def __call__(self, step): return WEIGHT * step.confidence\n"
+        "tilt = Tilt()\n"
+    )
+
+    def label(comment, weight):
+        monkeypatch.setitem(sys.modules, "own_weights", types.SimpleNamespace(WEIGHT=weight))
+        (path := tmp_path / "lazy.py").write_text(f"{comment}\n{source}")
+        return read_rule("remasking", f"{path}:tilt").label
+
+    assert label("", 1) == label("# moved\n", 1) != label("# edited", 2)
 
 
 def test_state_is_carried_between_steps_and_starts_again_in_each_block(llada, reference_prompts):
