@@ -37,6 +37,8 @@ SMALL_FILES = [
 ]
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _SLOW_TO_HASH = 2**32
+# In seconds: 24 days. With more, httpcore2 2.19 overflows while it connects.
+_LONGEST_TIMEOUT = 2**31 // 1000
 
 
 class Checkpoint:
@@ -140,6 +142,8 @@ class Checkpoint:
 
     def _download(self, names: list[str], revision: str | None) -> Path:
         assert self.hub_id
+        constants = huggingface_hub.constants
+        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
         # Only the weights take long enough for a progress bar.
         silenced = names is SMALL_FILES and not hub_utils.are_progress_bars_disabled()
         if silenced:
