@@ -97,13 +97,15 @@ def _attend_xla(
 
     # The query heads that share a key head are stacked into one taller matrix.
     stacked = query.swapaxes(1, 2).reshape(rows, kv_heads, group * queries, head_size)
-    scores = einsum("bhqd,bhkd->bhqk", stacked, key.swapaxes(1, 2)) * head_size**-0.5
+    scores = einsum("bhqd,bhkd->bhqk", stacked, key.swapaxes(1, 2))
+    if group * queries <= 16:  # fused with the softmax, so few queries take half as long again
+        scores = jax.lax.optimization_barrier(scores)
     visible = jnp.arange(keys) < lengths[:, None, None, None]
     if causal:
         visible &= jnp.tile(jnp.tri(queries, keys, dtype=bool), (group, 1))
     if mask is not None:
         visible &= jnp.tile(mask, (1, group, 1))[:, None]
-    scores += jnp.where(visible, 0.0, -1e30)
+    scores = scores * head_size**-0.5 + jnp.where(visible, 0.0, -1e30)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     mixed = einsum("bhqk,bhkd->bhqd", weights.astype(value.dtype), value.swapaxes(1, 2))
     mixed /= weights.sum(-1, keepdims=True)
