@@ -147,7 +147,7 @@ def compiled_loop(rows: int) -> Callable[[], object]:
 
 
 def script(code: str) -> str:
-    return f'python -c "import dlmjax; {code}"'
+    return f'python -c "import dlmjax; dlmjax.configure(); {code}"'
 
 
 class Job(NamedTuple):
