@@ -228,8 +228,10 @@ def test_one_of_two_processes_stops(job, victim, fault, uninterrupted, tmp_path)
     status, log = both[1 - victim].wait()
     print(f"the other ended {time.monotonic() - since:.0f} s later, with status {status}")
     assert status in (1, -signal.SIGABRT), log
-    cause = f"process {victim} stopped: its disk" if fault == "error" else " died"
-    assert cause in log
+    # A death is noticed by JAX, at the next meeting, or while gradients are added up.
+    died = ["another task died", f"process {victim} died", "another process may have died"]
+    causes = [f"process {victim} stopped: its disk"] if fault == "error" else died
+    assert any(cause in log for cause in causes), log
     before = saved_work(out)
     assert before
     if job is sweep:
